@@ -1,0 +1,63 @@
+cmake_minimum_required(VERSION 3.25)
+project(plait LANGUAGES CXX)
+
+option(PLAIT_WITH_TORCH "Build the runtime, the device and the Python module" ON)
+option(PLAIT_TESTS "Build the C++ tests" OFF)
+set(PLAIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+if(PLAIT_SANITIZE)
+  add_compile_options(-fsanitize=${PLAIT_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${PLAIT_SANITIZE})
+endif()
+
+function(plait_library name kind)
+  list(TRANSFORM ARGN PREPEND src/)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  add_library(${name} ${kind} ${sources})
+  target_include_directories(${name} PUBLIC src)
+endfunction()
+
+# These layers see no PyTorch header.
+plait_library(plait_compiler STATIC sharding ir compiler)
+
+if(PLAIT_WITH_TORCH)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Threads REQUIRED)
+  include(cmake/torch.cmake)
+
+  plait_library(plait_runtime STATIC runtime)
+  target_link_libraries(plait_runtime PUBLIC plait_compiler torch_cpu Threads::Threads)
+
+  plait_library(plait_device STATIC device api)
+  target_link_libraries(plait_device PUBLIC plait_runtime)
+
+  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+  Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
+  target_link_libraries(_C PRIVATE plait_device torch_python)
+  set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/../torch/lib")
+  file(CONFIGURE OUTPUT torch_version.txt CONTENT "${TORCH_VERSION}")
+  install(TARGETS _C DESTINATION plait)
+  install(FILES ${CMAKE_BINARY_DIR}/torch_version.txt DESTINATION plait)
+endif()
+
+if(PLAIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,54 @@
+# Needs g++ 12 or later, make and Python 3.11 or later. Everything else goes into .venv and build.
+PYTHON ?= python3
+TORCH := torch==2.13.0
+BIN := .venv/bin
+JOBS := $(shell nproc)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build
+CXX_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
+
+.PHONY: build demo test lint format bench clean
+
+$(BIN)/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH) 'scikit-build-core>=0.11' 'cmake>=3.25' ninja
+	touch $@
+
+build: $(BIN)/.ready
+	@echo "Building plait. The first time takes a few minutes."
+	$(INSTALL) --editable '.[dev]'
+
+demo: build
+	$(BIN)/python examples/write_corpus.py
+	$(BIN)/plait train examples/demo.toml
+
+.PHONY: build-tests
+build-tests: build
+	tests/cpp/get_googletest.sh
+	cmake -S . -B build -DPLAIT_TESTS=ON > /dev/null
+	cmake --build build
+
+test: build-tests
+	ctest --test-dir build --output-on-failure --no-tests=error
+	$(BIN)/pytest
+
+lint: build-tests
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 4 -P $(JOBS) clang-tidy --quiet -p build
+
+format: $(BIN)/.ready
+	clang-format -i $(CXX_FILES)
+	ruff check --fix-only --quiet
+	ruff format --quiet
+
+bench: $(BIN)/.ready
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+clean:
+	rm -rf build

@@ -1,0 +1,85 @@
+"""What FSDP and `parallelize` share: bringing a model to the device, and splitting what goes in and out of it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait import _C, runtime
+from plait._arguments import Axis
+from plait._nested import tensors_in
+from plait.mesh import Mesh
+
+
+def place(model: nn.Module, annotate: Callable[[], None]) -> None:
+    """Moves a model to the device and calls `annotate`. Tensors on `meta` are initialised after that, so each
+    device makes only its own shards."""
+    owners = _replace_meta_tensors(model)
+    model.to(runtime.device())
+    annotate()
+    if owners:
+        _initialise(model, owners)
+
+
+def _named_tensors(model: nn.Module, recurse: bool = True) -> list[tuple[str, torch.Tensor]]:
+    options = {"recurse": recurse, "remove_duplicate": False}
+    return [*model.named_parameters("", **options), *model.named_buffers("", **options)]
+
+
+def _replace_meta_tensors(model: nn.Module) -> list[nn.Module]:
+    """Like `to_empty`, but tied tensors stay tied. Gives the modules that had such tensors."""
+    replacements: dict[torch.Tensor, torch.Tensor] = {}
+    owners = []
+    for module in model.modules():
+        on_meta = [(name, tensor) for name, tensor in _named_tensors(module, recurse=False) if tensor.is_meta]
+        for name, tensor in on_meta:
+            if tensor not in replacements:
+                empty = torch.empty_like(tensor, device=runtime.device())
+                is_parameter = isinstance(tensor, nn.Parameter)
+                replacements[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+            setattr(module, name, replacements[tensor])
+        if on_meta:
+            owners.append(module)
+    return owners
+
+
+def _outermost_initialisers(module: nn.Module) -> Iterable[Callable[[], object]]:
+    if callable(init_weights := getattr(module, "init_weights", None)):
+        yield init_weights
+    else:
+        for child in module.children():
+            yield from _outermost_initialisers(child)
+
+
+@torch.no_grad()
+def _initialise(model: nn.Module, owners: list[nn.Module]) -> None:
+    # A model that was only partly on meta keeps the rest. On the device, a clone copies nothing.
+    kept = [(tensor, tensor.clone()) for _, tensor in _named_tensors(model) if _C.has_content(tensor)]
+    for module in reversed(owners):  # children first, as their constructors ran
+        for method in ("reset_parameters", "_reset_parameters"):
+            if callable(reset := getattr(module, method, None)):
+                reset()
+    for init_weights in _outermost_initialisers(model):
+        init_weights()
+    for tensor, value in kept:
+        tensor.copy_(value)
+    if missing := [name for name, tensor in _named_tensors(model) if not _C.has_content(tensor)]:
+        shown = ", ".join(missing[:8]) + (f" and {len(missing) - 8} more" if len(missing) > 8 else "")
+        raise ValueError(
+            f"The model was on 'meta', and nothing initialised {shown}. Give the module that owns each a "
+            "reset_parameters() method, or give the model init_weights()."
+        )
+    del kept
+    runtime.sync()
+
+
+def shard_batches(nested: Any, mesh: Mesh, leading: Sequence[Sequence[Axis]]) -> None:
+    """Splits each unannotated tensor's first dimension over `leading[0]`, and a sequence over `leading[1]`."""
+    tensors = [tensor for tensor in tensors_in(nested) if tensor.device.type == "plait" and tensor.dim() > 0]
+    has_batch = any(tensor.shape[0] > 1 and tensor.dim() > 1 for tensor in tensors)
+    for tensor in tensors:
+        if isinstance(tensor, nn.Parameter) or (has_batch and tensor.shape[0] == 1):
+            continue  # positions and masks that broadcast over the batch
+        has_sequence = tensor.dim() == 3 if tensor.is_floating_point() else tensor.dim() >= 2
+        _C.shard_batch(tensor, mesh._engine, leading if has_sequence else leading[:1])

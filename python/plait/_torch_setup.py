@@ -1,0 +1,33 @@
+"""What PyTorch's Python side must be told once the device exists."""
+
+import atexit
+
+import torch
+
+from plait import _C, _device_module
+
+
+def set_up() -> None:
+    torch.utils.rename_privateuse1_backend("plait")
+    torch._register_device_module("plait", _device_module)
+    torch.utils.generate_methods_for_privateuse1_backend()
+    torch.set_autocast_dtype("plait", torch.bfloat16)
+    # The fast path of TransformerEncoder makes nested tensors, and its fused ops cannot be split.
+    torch.backends.mha.set_fastpath_enabled(False)
+    _print_from_the_host()
+    atexit.register(_C.finish)
+
+
+def _print_from_the_host() -> None:
+    """PyTorch formats a tensor with dozens of small ops. It copies lazy tensors to the CPU first, but only those
+    of the devices that it knows by name."""
+    format_values = torch._tensor_str._tensor_str
+
+    def from_the_host(self: torch.Tensor, indent: int) -> str:
+        if self.device.type != "plait":
+            return str(format_values(self, indent))
+        if _C.is_per_device(self):
+            return f"<per-device, shape {list(self.shape)}>"
+        return str(format_values(self.cpu(), indent))
+
+    torch._tensor_str._tensor_str = from_the_host

@@ -1,0 +1,95 @@
+"""One call for any mix of data, context and tensor parallelism."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from torch import nn
+
+from plait import _C, _arguments, _placing, _tensor_parallel
+from plait._arguments import Axis, PartitionSpec
+from plait.mesh import Mesh
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Plan = dict[str, list[list[Axis]]]
+
+_REPLICATING = ("dp_replicate", "dp")
+_SHARDING = ("dp_shard", "fsdp")
+_KNOWN = (*_REPLICATING, *_SHARDING, "cp", "tp")
+
+
+@dataclass
+class _ShardInputs:
+    mesh: Mesh
+    leading: list[list[Axis]]
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        _placing.shard_batches((args, kwargs), self.mesh, self.leading)
+
+
+def parallelize(model: _Model, mesh: Mesh, plan: Mapping[str, PartitionSpec] | None = None) -> _Model:
+    """Moves a model to the device and shards it as the names of the mesh's axes say. Returns the model.
+
+    `dp_replicate` (or `dp`) splits the batch. `dp_shard` (or `fsdp`) splits the batch and every parameter. `cp`
+    splits the sequence and every parameter. `tp` splits projections by column and by row.
+
+    `plan` maps globs of parameter names to specs, the first match winning. By default a Hugging Face model's own
+    tensor-parallel plan is used, and without one, column and row pairs are derived from the model. `dp_shard` and
+    `cp` are added to what the plan has split. Annotations that parameters already have are kept.
+    """
+    _arguments.instance(model, nn.Module, "parallelize: model")
+    names = _arguments.instance(mesh, Mesh, "parallelize: mesh").axis_names or ()
+    specs = _default_plan(model, mesh) if plan is None else _read_plan(model, mesh, plan)
+    planned = {axis for spec in specs.values() for entry in spec for axis in entry}
+    for index, (axis, size) in enumerate(mesh.shape().items()):
+        if size > 1 and axis not in _KNOWN and not {axis, index} & planned:
+            raise ValueError(
+                f"parallelize: nothing would use axis {axis!r} of {mesh}. Name the axes dp_replicate, dp_shard (or "
+                "fsdp), cp and tp, or use it in a plan."
+            )
+    batch: list[Axis] = [name for name in names if name in _REPLICATING + _SHARDING]
+    sequence: list[Axis] = [name for name in names if name == "cp"]
+    sharding = [name for name in names if name in _SHARDING] + sequence
+
+    def annotate() -> None:
+        parameters = list(model.named_parameters(remove_duplicate=False))
+        for name, parameter in sorted(
+            parameters, key=lambda item: item[0] not in specs
+        ):  # a tied one has two names
+            if (name in specs or sharding) and not _C.is_annotated(parameter):
+                _C.shard_parameter(parameter, mesh._engine, specs.get(name, [[]] * parameter.dim()), sharding)
+
+    _placing.place(model, annotate)
+    if batch or sequence:
+        model.register_forward_pre_hook(_ShardInputs(mesh, [batch, sequence]), with_kwargs=True)
+    return model
+
+
+def _default_plan(model: nn.Module, mesh: Mesh) -> _Plan:
+    dims = _tensor_parallel.split_dims(model) if "tp" in mesh else {}
+    return {
+        name: [["tp"] if d == dims[parameter] else [] for d in range(-parameter.dim(), 0)]
+        for name, parameter in model.named_parameters()
+        if parameter in dims
+    }
+
+
+def _read_plan(model: nn.Module, mesh: Mesh, plan: Mapping[str, PartitionSpec]) -> _Plan:
+    """Checks the whole plan before anything is changed."""
+    if not isinstance(plan, Mapping):
+        raise TypeError(f"parallelize: plan must be a dict of globs and specs, but got {type(plan).__name__}.")
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    specs: _Plan = {}
+    for pattern, given in plan.items():
+        _arguments.instance(pattern, str, "parallelize: each key of the plan")
+        spec = _arguments.spec(given, f"parallelize: {pattern}")
+        matches = [name for name in parameters if fnmatchcase(name, pattern)]
+        if not matches:
+            near = difflib.get_close_matches(pattern, parameters, n=1, cutoff=0)
+            raise ValueError(f"parallelize: {pattern!r} matches no parameter. The nearest name is {near}.")
+        for name in matches:
+            if specs.setdefault(name, spec) is spec:
+                mesh._engine.sharding(spec, parameters[name].shape, f"parallelize: {name}")
+    return specs

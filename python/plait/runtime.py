@@ -1,0 +1,126 @@
+"""Starting the runtime, running what is pending, and counting what it did."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypedDict, TypeVar, overload
+
+import torch
+
+from plait import _C, _arguments, _torch_setup
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_starting = threading.Lock()
+
+
+def use_spmd(devices: int | None = None, *, auto: bool = False) -> None:
+    """Starts the runtime with that many devices in this process. The default is `PLAIT_DEVICES`, or else one.
+
+    Any call that needs the runtime starts it with the defaults. Repeating this is harmless, but another count is
+    an error. The string "plait" names a device only once the runtime has started.
+    """
+    if auto:
+        raise NotImplementedError(
+            "use_spmd: this version of plait cannot choose shardings by itself. Use plait.parallelize(model, mesh)."
+        )
+    count = None if devices is None else _arguments.integer(devices, "use_spmd: devices")
+    with _starting:
+        if _C.start(count):
+            _torch_setup.set_up()
+
+
+def device() -> torch.device:
+    """The one PyTorch device that stands for all of plait's."""
+    use_spmd()
+    return torch.device("plait", 0)
+
+
+def global_runtime_device_count() -> int:
+    """The number of devices in all processes."""
+    use_spmd()
+    return _C.device_count()
+
+
+def addressable_runtime_device_count() -> int:
+    """The number of devices in this process."""
+    return global_runtime_device_count() // process_count()
+
+
+def process_index() -> int:
+    """This process's place among those that train together."""
+    use_spmd()
+    return 0
+
+
+def process_count() -> int:
+    """The number of processes that train together."""
+    use_spmd()
+    return 1
+
+
+def sync(wait: bool = False) -> None:
+    """Starts what is pending for all live tensors, and with `wait` also waits for it. Reading needs no `sync`."""
+    use_spmd()
+    _C.sync(bool(wait))
+
+
+@contextlib.contextmanager
+def _between_syncs() -> Iterator[None]:
+    sync()
+    yield
+    sync()
+
+
+@overload
+def compile(fn: Callable[_P, _R]) -> Callable[_P, _R]: ...
+@overload
+def compile(fn: None = None) -> contextlib._GeneratorContextManager[None]: ...
+def compile(fn: Callable[_P, _R] | None = None) -> Callable[_P, _R] | contextlib._GeneratorContextManager[None]:
+    """A decorator or context manager that syncs on entry and on exit. The Python in between runs on every call."""
+    if fn is None:
+        return _between_syncs()
+    if not callable(fn):
+        raise TypeError(f"compile: fn must be callable, but got {type(fn).__name__}.")
+    return _between_syncs()(fn)
+
+
+def manual_seed(seed: int) -> None:
+    """Seeds the device's random numbers, which are the same on every mesh. It is `torch.manual_seed`."""
+    torch.manual_seed(seed)
+
+
+class Metrics(TypedDict):
+    """Counts since the start, or since `reset_metrics`."""
+
+    compiles: int
+    executions: int
+    #: The number of tensors, by kind: all_reduce, all_gather, reduce_scatter, all_to_all, collective_permute.
+    collectives: Counter[str]
+    #: The largest of any device.
+    bytes_received: int
+    #: The largest of any device.
+    peak_bytes: int
+    #: The runs of each op whose split operands were gathered for want of a rule.
+    gathered_ops: Counter[str]
+
+
+def metrics() -> Metrics:
+    """Waits for the work that is running, and gives the counts. It does not start what is pending."""
+    use_spmd()
+    compiles, executions, collectives, received, peak, gathered = _C.metrics()
+    return Metrics(
+        compiles=compiles,
+        executions=executions,
+        collectives=Counter(collectives),
+        bytes_received=received,
+        peak_bytes=peak,
+        gathered_ops=Counter(gathered),
+    )
+
+
+def reset_metrics() -> None:
+    """Waits for the work that is running, and sets the counts to zero and the peak to the memory in use."""
+    use_spmd()
+    _C.reset_metrics()

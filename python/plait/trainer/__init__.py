@@ -1,0 +1,1 @@
+"""`plait train`. Its dependencies are the extra `plait[train]`."""

@@ -1,0 +1,155 @@
+"""The trainer's settings: a TOML file, with overrides from the command line."""
+
+import difflib
+import math
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+
+class InputError(Exception):
+    """Something that the user can put right. It is shown without a traceback."""
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class ModelSection(_Section):
+    name: str | None = None
+    config: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.name is None) == (self.config is None):
+            raise ValueError("give either name, for a pretrained model, or config, for a new one")
+        return self
+
+
+class DataSection(_Section):
+    files: Annotated[list[str], Field(min_length=1)]
+    text_field: str = "text"
+    tokenizer: str | None = None
+
+
+class MeshSection(_Section):
+    dp_replicate: PositiveInt = 1
+    dp_shard: PositiveInt = 1
+    cp: PositiveInt = 1
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _has_no_pipeline(self) -> Self:
+        if self.pp != 1:
+            raise ValueError("this version of plait has no pipeline parallelism, so pp must be 1")
+        return self
+
+    def sizes(self) -> dict[str, int]:
+        return self.model_dump(exclude={"pp"})
+
+    def device_count(self) -> int:
+        return math.prod(self.sizes().values())
+
+
+class TrainSection(_Section):
+    steps: PositiveInt = 100
+    batch_size: PositiveInt = 8
+    seq_len: Annotated[int, Field(ge=2)] = 128
+    lr: Annotated[float, Field(ge=0)] = 1e-3
+    warmup_steps: NonNegativeInt = 0
+    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+
+class OutputSection(_Section):
+    dir: str = "runs/default"
+    save_every: NonNegativeInt = 0
+    sample_prompt: str = ""
+    sample_tokens: NonNegativeInt = 100
+
+
+class Config(_Section):
+    model: ModelSection
+    data: DataSection
+    mesh: MeshSection = MeshSection()
+    train: TrainSection = TrainSection()
+    output: OutputSection = OutputSection()
+
+
+_TYPES = {
+    f"{section}.{key}": field.annotation
+    for section, about in Config.model_fields.items()
+    for key, field in about.annotation.model_fields.items()  # type: ignore[union-attr]
+}
+
+
+def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        key, equals, value = argument.removeprefix("--").partition("=")
+        given = value if equals else next(remaining, None)
+        if not argument.startswith("--") or "." not in key or given is None:
+            raise InputError(f"cannot read {argument!r}. An override reads like --train.steps 50.")
+        yield key, given
+
+
+def _override(settings: dict[str, Any], key: str, text: str) -> None:
+    value: Any = text
+    if _TYPES.get(key) not in (str, str | None):
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = [text] if key == "data.files" else text  # a bare word; validation says if that will not do
+    *sections, last = key.split(".")
+    for section in sections:
+        settings = settings.setdefault(section, {})
+        if not isinstance(settings, dict):
+            raise InputError(f"cannot set --{key}, since {section} is not a section.")
+    settings[last] = value
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        near = difflib.get_close_matches(key, [*_TYPES, *Config.model_fields], n=1)
+        return f"{key} is not a setting." + (f" Did you mean {near[0]}?" if near else "")
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}."
+    return f"{key}: {problem['msg']}, but is {problem['input']!r}."
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Data files, and folders that exist there, are relative to the file. `output.dir` is relative to the current
+    folder."""
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    for key, text in _pairs(overrides):
+        _override(settings, key, text)
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(f"{path}: " + " ".join(_explain(problem) for problem in error.errors())) from None
+
+    def beside(name: str) -> Path:
+        return path.parent / Path(name).expanduser()
+
+    config.data.files = [str(beside(name)) for name in config.data.files]
+    if config.model.name and beside(config.model.name).is_dir():
+        config.model.name = str(beside(config.model.name))
+    if config.data.tokenizer not in (None, "bytes") and beside(str(config.data.tokenizer)).is_dir():
+        config.data.tokenizer = str(beside(str(config.data.tokenizer)))
+    return config

@@ -1,0 +1,93 @@
+"""Building the model, sampling from it, and writing it out."""
+
+import difflib
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import plait
+from plait.trainer.config import Config, InputError
+from plait.trainer.tokenizer import Tokenizer
+
+
+def _architecture(config: Config) -> Any:
+    if config.model.config is None:
+        return AutoConfig.from_pretrained(config.model.name, trust_remote_code=False)
+    settings = dict(config.model.config)
+    kind = settings.pop("model_type", None)
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        near = difflib.get_close_matches(str(kind), transformers.CONFIG_MAPPING.keys(), n=1) or ["llama"]
+        raise InputError(f"model.config needs a known model_type, such as {near[0]!r}, but it is {kind!r}.")
+    # Hugging Face keeps any key, so a misspelt size would give a model of billions of parameters.
+    defaults = AutoConfig.for_model(kind)
+    architecture = AutoConfig.for_model(kind, **settings)
+    for key in settings:
+        if not hasattr(defaults, key) and key in vars(architecture):
+            near = difflib.get_close_matches(key, [*defaults.to_dict(), *defaults.attribute_map], n=1)
+            raise InputError(
+                f"model.config.{key} is not a setting of {kind}." + (f" Did you mean {near[0]}?" if near else "")
+            )
+    return architecture
+
+
+def load_model(config: Config, tokenizer: Tokenizer) -> Any:
+    """A pretrained model on the CPU, or a new one on `meta`, in float32."""
+    transformers.logging.disable_progress_bar()
+    try:
+        architecture = _architecture(config)
+        _check_fit(architecture.get_text_config(), config, tokenizer)
+        if config.model.name is not None:
+            return AutoModelForCausalLM.from_pretrained(
+                config.model.name, dtype=torch.float32, trust_remote_code=False
+            ).train()
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, trust_remote_code=False)
+    except InputError:
+        raise
+    except Exception as error:  # transformers and the hub have no common class for theirs
+        raise InputError(f"cannot make the model: {error}") from None
+
+
+def _check_fit(architecture: Any, config: Config, tokenizer: Tokenizer) -> None:
+    if architecture.vocab_size < tokenizer.size:
+        raise InputError(
+            f"the tokenizer has {tokenizer.size} tokens, but the model's vocab_size is {architecture.vocab_size}."
+        )
+    longest = getattr(architecture, "max_position_embeddings", None)
+    if longest is not None and 0 < longest < config.train.seq_len:
+        raise InputError(
+            f"train.seq_len is {config.train.seq_len}, but the model's max_position_embeddings is {longest}."
+        )
+
+
+@torch.no_grad()
+def sample(model: Any, tokenizer: Tokenizer, config: Config) -> str:
+    """Continues the prompt. Every call has one shape, padded on the right, so it compiles once."""
+    model.eval()
+    length = config.train.seq_len
+    generator = torch.Generator().manual_seed(config.train.seed)
+    ids = tokenizer.encode(config.output.sample_prompt) or [tokenizer.end_of_document]
+    for _ in range(config.output.sample_tokens):
+        recent = ids[-length:]
+        window = torch.tensor([recent + [0] * (length - len(recent))], device=plait.device())
+        logits = model(input_ids=window, use_cache=False).logits[0, len(recent) - 1].cpu()[: tokenizer.size]
+        ids.append(int(torch.multinomial((logits / 0.6).softmax(0), 1, generator=generator)))
+    return tokenizer.decode(ids)
+
+
+def export(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
+    """Writes a folder that `from_pretrained` loads. The last one stays until the new one is whole."""
+    new, old = folder.with_suffix(".new"), folder.with_suffix(".old")
+    shutil.rmtree(new, ignore_errors=True)
+    copies = {parameter: parameter.detach().cpu() for parameter in model.parameters()}  # tied weights stay one
+    state = {name: copies[t] if t in copies else t.cpu() for name, t in model.state_dict(keep_vars=True).items()}
+    model.save_pretrained(new, state_dict=state)
+    tokenizer.save(new)
+    if folder.exists():
+        folder.rename(old)
+    new.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)

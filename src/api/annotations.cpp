@@ -1,0 +1,96 @@
+#include "api/annotations.h"
+
+#include <algorithm>
+
+#include "api/linear_op.h"
+#include "api/placement.h"
+#include "base/message.h"
+#include "device/recorder.h"
+
+namespace plait {
+namespace {
+
+at::Tensor annotated_both_ways(const at::Tensor& tensor, const PlacementPtr& placement, bool parameter) {
+  const auto forward = [&](const at::Tensor& input) {
+    Recorder recorder;
+    at::Tensor result = new_tensor(contiguous_layout(type_of(input)), recorder.read(input));
+    recorder.annotate(result, placement, parameter);
+    return result;
+  };
+  return apply_linear(tensor, forward, [=](const at::Tensor& gradient) {
+    return annotated_both_ways(gradient, placement, parameter);
+  });
+}
+
+}  // namespace
+
+void check_on_device(const at::Tensor& tensor, const std::string& caller) {
+  if (is_plait(tensor)) return;
+  refuse(caller, ": the tensor of shape ", tensor.sizes(), " is on ", tensor.device(),
+         ". Move it, or its model, with .to(plait.device()) first.");
+}
+
+void mark_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec, bool parameter) {
+  const PlacementPtr placement = placement_for(type_of(tensor), mesh, spec, parameter, "mark_sharding");
+  check_on_device(tensor, "mark_sharding");
+  Recorder recorder;
+  // `weight.data` and `weight.T` are no Parameters, but their storage is a parameter's.
+  const bool of_weight = !parameter && cell_of(tensor).parameter && cell_of(tensor).content().annotation;
+  recorder.annotate(tensor, of_weight ? std::make_shared<Placement>(placement->sharding) : placement,
+                    parameter || of_weight);
+}
+
+at::Tensor mark_sharding_with_gradients(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                                        bool parameter) {
+  const std::string caller = "mark_sharding_with_gradients";
+  const PlacementPtr placement = placement_for(type_of(tensor), mesh, spec, parameter, caller);
+  check_on_device(tensor, caller);
+  return annotated_both_ways(tensor, placement, parameter);
+}
+
+void clear_sharding(const at::Tensor& tensor) {
+  check_on_device(tensor, "clear_sharding");
+  Recorder().annotate(tensor, nullptr, false);
+}
+
+bool is_annotated(const at::Tensor& tensor) {
+  if (!is_plait(tensor)) return false;
+  const Recorder lock;
+  return Recorder::annotation_of(tensor) != nullptr;
+}
+
+bool has_content(const at::Tensor& tensor) {
+  const Recorder lock;
+  return tensor.numel() == 0 || cell_of(tensor).content().value != nullptr;
+}
+
+void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                     const std::vector<AxisRef>& fsdp_axes) {
+  const Shape shape = tensor.sizes().vec();
+  std::vector<Axes> axes = mesh.axes(spec, shape, "parallelize");
+  Axes free = mesh.axes(fsdp_axes, "parallelize");
+  for (const Axes& used : axes) free = without(free, used);
+  if (!shape.empty()) {
+    const int64_t dim = std::ranges::max(iota(shape.size()), {}, [&](int64_t d) {
+      return std::pair{axes[d].empty() && (shape[d] >= tile_count(free) || shape[d] == std::ranges::max(shape)),
+                       shape[d]};
+    });
+    axes[dim] = axes[dim] + free;
+  }
+  check_on_device(tensor, "parallelize");
+  Recorder().annotate(tensor, std::make_shared<Placement>(Sharding::of_axes(shape, axes)), /*parameter=*/true);
+}
+
+void shard_batch(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading) {
+  leading.resize(tensor.dim());
+  Placement placement{mesh.sharding(leading, tensor.sizes().vec(), "parallelize")};
+  placement.data_axes = placement.sharding.tiled_axes();
+  Recorder recorder;
+  const Cell& cell = cell_of(tensor);
+  const LazyPtr& value = cell.content().value;
+  if (!value || value->per_device || cell.content().annotation || Recorder::annotation_of(tensor)) return;
+  placement.open = !value->host.defined();
+  recorder.annotate(tensor, std::make_shared<Placement>(std::move(placement)), /*parameter=*/false);
+}
+
+}  // namespace plait

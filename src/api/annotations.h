@@ -1,0 +1,48 @@
+// Giving tensors shardings, and looking at the ones they have.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+
+#include "sharding/mesh.h"
+
+namespace plait {
+
+// Refuses a tensor that is not on the device, in the name of `caller`.
+void check_on_device(const at::Tensor& tensor, const std::string& caller);
+
+// `parameter` tells a model's weight from data: an axis that splits data's first dimension is a data axis.
+void mark_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec, bool parameter);
+at::Tensor mark_sharding_with_gradients(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                                        bool parameter);
+void clear_sharding(const at::Tensor& tensor);
+bool is_annotated(const at::Tensor& tensor);
+// False until something is written to the tensor's storage, or it is read.
+bool has_content(const at::Tensor& tensor);
+
+// Marks a weight with `spec`, and splits it over those of `fsdp_axes` that the spec leaves free: on its largest
+// dimension that is still whole, or if there is none, further on its largest.
+void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                     const std::vector<AxisRef>& fsdp_axes);
+// Splits the leading dimensions of data as `leading` says, unless it is annotated. What is computed may be split
+// further by propagation.
+void shard_batch(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading);
+
+// The annotation, or what propagation chose once the tensor is computed. It runs nothing. A dimension whose tiles
+// are not ranges, as after merging two split dimensions, is reported as ranges over the same axes.
+std::optional<Sharding> sharding_of(const at::Tensor& tensor);
+
+struct LocalShard {
+  at::Tensor data;
+  std::vector<Range> indices;
+  int64_t device;
+  int64_t replica_id;
+};
+
+std::vector<LocalShard> local_shards(const at::Tensor& tensor);
+at::Tensor from_local_shards(const std::vector<at::Tensor>& shards, const Mesh& mesh, const PartitionSpec& spec,
+                             const Shape& shape);
+
+}  // namespace plait

@@ -1,0 +1,20 @@
+// The parts of the module plait._C.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "ir/location.h"
+
+namespace plait {
+
+void bind_meshes(pybind11::module_& module);
+void bind_tensors(pybind11::module_& module);
+
+// Called once, with the GIL, before `current_python_line`.
+void prepare_python_lines();
+// The innermost Python line on this thread that is not PyTorch's or plait's, preferring one outside any
+// installed package. Takes the GIL.
+Location current_python_line();
+
+}  // namespace plait

@@ -1,0 +1,6 @@
+#include "bindings/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  plait::bind_meshes(module);
+  plait::bind_tensors(module);
+}

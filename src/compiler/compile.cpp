@@ -1,0 +1,32 @@
+#include "compiler/compile.h"
+
+#include <cstdlib>
+#include <iostream>
+
+#include "compiler/decompose.h"
+#include "compiler/partition.h"
+#include "compiler/simplify.h"
+
+namespace plait {
+namespace {
+
+Graph checked(const char* stage, Graph graph) {
+  if (std::getenv("PLAIT_DUMP") != nullptr) std::cerr << "# " << stage << "\n" << to_string(graph) << "\n";
+  verify(graph);
+  return graph;
+}
+
+}  // namespace
+
+Graph compile(Graph graph) {
+  graph = simplify(checked("recorded", std::move(graph)));
+  Layouts layouts = propagate(graph);
+  // A decomposition changes what propagates, and may hold ops that need decomposing in their turn.
+  while (std::optional<Graph> simpler = decompose(graph, layouts)) {
+    graph = checked("decomposed", simplify(std::move(*simpler)));
+    layouts = propagate(graph);
+  }
+  return checked("partitioned", partition(graph, layouts));
+}
+
+}  // namespace plait

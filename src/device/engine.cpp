@@ -1,0 +1,182 @@
+#include "device/engine.h"
+
+#include <c10/core/GradMode.h>
+
+#include "base/message.h"
+#include "device/recorder.h"
+
+namespace plait {
+namespace {
+
+// Never destroyed: tensors, and autograd's threads, outlive static destructors.
+std::atomic<Engine*> engine{nullptr};
+
+std::exception_ptr too_late_to_undo(const std::exception_ptr& cause) {
+  const char* note =
+      "It came after the step had begun to overwrite its inputs, so the tensors that the step "
+      "wrote, such as weights, have no value any more. Load them again.";
+  try {
+    std::rethrow_exception(cause);
+  } catch (c10::Error& error) {
+    error.add_context(note);
+    return cause;
+  } catch (const std::exception& error) {
+    return std::make_exception_ptr(std::runtime_error(concat(error.what(), "\n", note)));
+  }
+}
+
+}  // namespace
+
+void Engine::start(int64_t device_count) {
+  PLAIT_ASSERT(!started());
+  watch_for_forks();
+  engine = new Engine(device_count);
+}
+
+bool Engine::started() { return engine != nullptr; }
+
+Engine& Engine::get() {
+  TORCH_CHECK(started(), "plait: the runtime has not started. Call plait.use_spmd() first.");
+  TORCH_CHECK(!in_forked_child(),
+              "plait: the device cannot be used in a forked process, such as a DataLoader's worker. Keep the data "
+              "set on the CPU, and move its batches in the main process, or with plait.MpDeviceLoader.");
+  return *engine;
+}
+
+std::vector<std::pair<at::Tensor, at::Tensor>> Engine::parameters_with_gradients() {
+  std::unique_lock lock(mutex_);
+  std::erase_if(parameters_, [](const WeakTensor& parameter) { return parameter.expired(); });
+  const std::vector<WeakTensor> known = parameters_;
+  lock.unlock();
+  std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
+  for (const WeakTensor& weak : known) {
+    auto alive = weak.lock();
+    if (!alive) continue;
+    at::Tensor parameter(std::move(alive));
+    if (!is_plait(parameter) || !parameter.is_leaf() || !is_plait(parameter.grad())) continue;
+    at::Tensor gradient = parameter.grad();
+    pairs.emplace_back(std::move(parameter), std::move(gradient));
+  }
+  return pairs;
+}
+
+void Engine::sync() {
+  const auto pairs = parameters_with_gradients();
+  Recorder recorder;
+  raise_if_failed();
+  for (const auto& [parameter, gradient] : pairs) recorder.place_gradient(parameter, gradient);
+  recorder.keep_updated_tensors_in_place();
+  ++epoch_;
+  uploaded_bytes_ = 0;
+  too_long_ = false;
+  launch(nullptr);
+}
+
+void Engine::wait() {
+  const std::scoped_lock lock(mutex_);
+  runtime_.wait_for_all();
+  raise_if_failed();
+}
+
+void Engine::materialize(const at::Tensor& tensor) {
+  std::unique_lock lock(mutex_);
+  raise_if_failed();
+  const LazyPtr& value = cell_of(tensor).content().value;
+  while (value && value->is_pending()) {
+    // Models test their masks in the middle of a step. That should not cut the step in two.
+    if (!value->from_parameter) {
+      launch(value.get());
+      PLAIT_ASSERT(!value->is_pending());
+    } else {
+      lock.unlock();
+      sync();
+      lock.lock();
+    }
+  }
+  if (!value) return;
+  if (value->buffer) runtime_.wait_for(value->buffer->execution);
+  raise_if_failed();
+  value->rethrow_if_failed();
+}
+
+void Engine::launch(const Lazy* target) {
+  auto cut = std::make_unique<Cut>(tape_, target);
+  if (cut->empty()) return;
+  std::unique_ptr<Execution> execution;
+  try {
+    execution = runtime_.prepare(programs_.get(*cut), cut->inputs(), cut->scalars());
+  } catch (...) {
+    // The graph cannot be compiled. It fails as a whole, or every later step would meet it again.
+    const uint64_t first = cut->running().front()->serial;
+    for (const Entry* entry : cut->running()) {
+      for (const LazyPtr& result : entry->results) result->error = std::current_exception();
+    }
+    tape_.merge(cut->take_back());
+    tape_.fail_from(first, std::current_exception());
+    throw;
+  }
+  execution->locations.reserve(cut->running().size());
+  for (const Entry* entry : cut->running()) execution->locations.push_back(entry->location);
+  cut->hand_over(execution->outputs());
+  execution->undo = std::move(cut);
+  runtime_.launch(std::move(execution));
+}
+
+void Engine::raise_if_failed() {
+  const std::vector<std::unique_ptr<Execution>> failed = runtime_.take_failed();
+  if (failed.empty()) return;
+  const Execution& first = *failed.front();
+  PLAIT_ASSERT(first.failure.has_value());
+  std::exception_ptr error = first.failure->error;
+  uint64_t serial = 0;
+  if (first.undo) {
+    serial = static_cast<Cut&>(*first.undo).running()[std::max(first.failure->origin, 0)]->serial;
+  } else {
+    error = too_late_to_undo(error);
+    for (const BufferPtr& output : first.outputs()) output->error = error;
+  }
+  for (auto execution = failed.rbegin(); execution != failed.rend(); ++execution) {
+    if ((*execution)->undo) tape_.merge(static_cast<Cut&>(*(*execution)->undo).take_back());
+  }
+  tape_.fail_from(serial, error);
+  std::rethrow_exception(error);
+}
+
+void Engine::cut_if_due(c10::ArrayRef<c10::IValue> arguments) {
+  const auto is_updated_weight = [&](const c10::IValue& argument) {
+    if (!argument.isTensor() || !is_plait(argument.toTensor()) || !argument.toTensor().requires_grad())
+      return false;
+    const Cell& cell = cell_of(argument.toTensor());
+    return cell.written_in == epoch_ && cell.parameter;
+  };
+  if (too_long_ || (c10::GradMode::is_enabled() && std::ranges::any_of(arguments, is_updated_weight))) sync();
+}
+
+RecipePtr Engine::find_recipe(const Key& key) {
+  const std::scoped_lock lock(mutex_);
+  const RecipePtr* known = recipes_.find(key);
+  return known != nullptr ? *known : nullptr;
+}
+
+void Engine::count_gathered(const std::string& op) {
+  const std::scoped_lock lock(mutex_);
+  ++gathered_on_host_[op];
+}
+
+Report Engine::report() {
+  wait();
+  const std::scoped_lock lock(mutex_);
+  Report now{runtime_.metrics(), programs_.compiles};
+  for (const auto& [op, count] : gathered_on_host_) now.counts.gathered_ops[op] += count;
+  return now;
+}
+
+void Engine::reset_report() {
+  wait();
+  const std::scoped_lock lock(mutex_);
+  runtime_.reset_metrics();
+  programs_.compiles = 0;
+  gathered_on_host_.clear();
+}
+
+}  // namespace plait

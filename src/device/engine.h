@@ -1,0 +1,76 @@
+// The one owner of the device's state: the tape, the caches and the runtime.
+//
+// One mutex guards it. Whoever holds that must never need Python's GIL, since a thread that has the GIL may be
+// waiting for the mutex. That rules out Meta kernels, and copying a user's tensor handle, which can touch its
+// Python object.
+#pragma once
+
+#include <mutex>
+
+#include "device/program_cache.h"
+#include "device/view_plan.h"
+#include "runtime/runtime.h"
+
+namespace plait {
+
+struct Report : Metrics {
+  int64_t compiles = 0;
+};
+
+class Engine {
+ public:
+  // Once a process.
+  static void start(int64_t device_count);
+  static bool started();
+  static Engine& get();
+
+  int64_t device_count() const { return runtime_.device_count(); }
+  const std::vector<MemoryPool*>& pools() const { return runtime_.pools(); }
+
+  // These take the mutex, and raise the error of a step that has failed.
+  // Launches all that is pending for the tensors that are alive.
+  void sync();
+  // Waits for what has been launched.
+  void wait();
+  // Waits until the tensor's storage is on the host or computed.
+  void materialize(const at::Tensor& tensor);
+  Report report();
+  void reset_report();
+
+  // To be called before an op is recorded. Cuts a tape that has grown too long, and a step that was never synced
+  // when the next one starts to use the new weights.
+  void cut_if_due(c10::ArrayRef<c10::IValue> arguments);
+  RecipePtr find_recipe(const Key& key);
+  void count_gathered(const std::string& op);
+
+  // Says which line of the user's code is running on this thread.
+  Location (*locate)() = [] { return Location::unknown; };
+
+ private:
+  friend class Recorder;
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  explicit Engine(int64_t device_count) : runtime_(device_count), programs_(device_count) {}
+
+  std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
+  // These need the mutex.
+  void launch(const Lazy* target);
+  void raise_if_failed();
+
+  std::mutex mutex_;
+  Runtime runtime_;
+  ProgramCache programs_;
+  RecipeCache recipes_;
+  ViewPlanner views_{recipes_};
+  Tape tape_;
+  uint64_t serial_ = 0;
+  // Counts the full cuts.
+  std::atomic<uint64_t> epoch_{1};
+  int64_t uploaded_bytes_ = 0;
+  std::atomic<bool> too_long_{false};
+  // The annotated parameters.
+  std::vector<WeakTensor> parameters_;
+  std::map<std::string, int64_t> gathered_on_host_;
+};
+
+}  // namespace plait

@@ -1,0 +1,116 @@
+#include "device/lazy.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include "ir/view.h"
+#include "runtime/dtype.h"
+#include "runtime/memory_pool.h"
+
+namespace plait {
+namespace {
+
+void drop_cell(void* cell) {
+  if (!in_forked_child()) c10::intrusive_ptr<Cell>::reclaim(static_cast<Cell*>(cell));
+}
+
+at::Tensor tensor_over(c10::intrusive_ptr<Cell> cell, size_t bytes, c10::IntArrayRef sizes,
+                       c10::IntArrayRef strides, c10::ScalarType dtype) {
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, allocate_cell(bytes, std::move(cell)),
+                       c10::GetAllocator(c10::kPrivateUse1), /*resizable=*/true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+}  // namespace
+
+LayoutPtr contiguous_layout(TensorType type) {
+  Shape strides = contiguous_strides(type.shape);
+  return std::make_shared<Layout>(std::move(type), std::move(strides));
+}
+
+void Lazy::rethrow_if_failed() const {
+  if (error) std::rethrow_exception(error);
+  if (buffer && buffer->error) std::rethrow_exception(buffer->error);
+}
+
+void Cell::set(Content content) {
+  set_value(std::move(content.value));
+  content_.layout = std::move(content.layout);
+  content_.annotation = std::move(content.annotation);
+}
+
+void Cell::set_value(LazyPtr value) {
+  if (value) ++value->holders;
+  if (content_.value) --content_.value->holders;
+  content_.value = std::move(value);
+}
+
+bool is_plait(const at::Tensor& tensor) { return tensor.defined() && tensor.is_privateuseone(); }
+
+Cell& cell_of(const c10::Storage& storage) {
+  Cell* cell = storage.data_ptr().cast_context<Cell>(&drop_cell);
+  TORCH_CHECK(cell != nullptr,
+              "plait: this tensor was made from a raw address, but tensors on the plait device have no memory that "
+              "other code can reach. Move the data with .cpu() and .to('plait') instead.");
+  return *cell;
+}
+
+c10::DataPtr allocate_cell(size_t bytes, c10::intrusive_ptr<Cell> cell) {
+  // No processor maps these addresses, so a stray read faults instead of giving wrong numbers.
+  static std::atomic<uint64_t> next{0};
+  const uint64_t address = (uint64_t{1} << 62) + next.fetch_add(bytes / 64 * 64 + 64) % (uint64_t{1} << 61);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {
+      bytes == 0 ? nullptr : reinterpret_cast<void*>(address), cell.release(), &drop_cell, {c10::kPrivateUse1, 0}};
+}
+
+at::Tensor new_tensor(const LayoutPtr& layout, LazyPtr value) {
+  auto cell = c10::make_intrusive<Cell>();
+  cell->set({std::move(value), layout, nullptr});
+  const TensorType& type = layout->type;
+  return tensor_over(std::move(cell), type.bytes(), type.shape, layout->strides, to_torch(type.dtype));
+}
+
+at::Tensor new_empty_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) {
+  at::detail::check_size_nonnegative(sizes);
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
+  at::Tensor tensor = tensor_over(c10::make_intrusive<Cell>(), bytes, sizes, strides, dtype);
+  cell_of(tensor).set({nullptr, covering_layout(tensor), nullptr});
+  return tensor;
+}
+
+LayoutPtr covering_layout(const at::Tensor& tensor) {
+  const bool covers = tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() &&
+                      tensor.nbytes() == tensor.storage().nbytes();
+  if (!covers) return nullptr;
+  return std::make_shared<Layout>(TensorType{tensor.sizes().vec(), from_torch(tensor.scalar_type())},
+                                  tensor.strides().vec());
+}
+
+bool has_layout(const at::Tensor& tensor, const Layout& layout) {
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  if (tensor.storage_offset() != 0 || from_torch(tensor.scalar_type()) != layout.type.dtype ||
+      !sizes.equals(layout.type.shape)) {
+    return false;
+  }
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] > 1 && strides[d] != layout.strides[d]) return false;
+  }
+  return true;
+}
+
+void append_geometry(Key& key, const at::Tensor& tensor) {
+  key.push_back(static_cast<int64_t>(tensor.scalar_type()));
+  append_list(key, tensor.sizes());
+  append_list(key, tensor.strides());
+}
+
+void append_key(Key& key, const TensorType& type) {
+  key.push_back(static_cast<int64_t>(type.dtype));
+  append_list(key, type.shape);
+}
+
+}  // namespace plait

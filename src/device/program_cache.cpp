@@ -1,0 +1,57 @@
+#include "device/program_cache.h"
+
+#include <algorithm>
+
+#include "base/message.h"
+#include "compiler/compile.h"
+
+namespace plait {
+namespace {
+
+constexpr int kVersionsBeforeWarning = 12;
+constexpr size_t kMaxWatchedSteps = 32;
+
+std::string describe(const Graph& graph, const Node& node) {
+  const auto type = [&](ValueId id) { return to_string(graph.type(id)); };
+  return concat(to_string(graph, node), node.operands.empty() ? "" : " on ", join(node.operands, ", ", type));
+}
+
+std::string first_difference(const Graph& before, const Graph& now) {
+  const auto same = [](const Node& a, const Node& b) { return a.call == b.call && a.operands == b.operands; };
+  const auto [was, is] = std::ranges::mismatch(before.nodes, now.nodes, same);
+  if (was != before.nodes.end() && is != now.nodes.end()) {
+    return concat("What changes first is at ", to_string(is->location), ":\n  was ", describe(before, *was),
+                  "\n  now ", describe(now, *is), "\nPadding inputs to a few fixed shapes usually helps.");
+  }
+  const std::string where = to_string(now.nodes.back().location);
+  if (before.nodes.size() == now.nodes.size()) {
+    return concat("The ops up to ", where, " are the same, but the shardings of their inputs, or the results that ",
+                  "are kept, change.");
+  }
+  return concat("The number of ops up to ", where, " went from ", before.nodes.size(), " to ", now.nodes.size(),
+                ".");
+}
+
+}  // namespace
+
+std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut) {
+  if (const auto* known = programs_.find(cut.key())) return *known;
+  Graph graph = cut.graph();
+  if (!warned_) watch_for_recompiling(graph);
+  auto executable = std::make_shared<const Executable>(compile(std::move(graph)), device_count_);
+  ++compiles;
+  return programs_.insert(cut.key(), executable, (executable->steps.size() + 4) * (device_count_ + 1));
+}
+
+void ProgramCache::watch_for_recompiling(const Graph& graph) {
+  if (steps_.size() > kMaxWatchedSteps) steps_.clear();
+  Step& step = steps_[{graph.nodes.front().location, graph.nodes.back().location}];
+  if (++step.versions == kVersionsBeforeWarning - 1) step.last = graph;
+  if (step.versions < kVersionsBeforeWarning) return;
+  TORCH_WARN("plait has compiled one step ", step.versions, " times, which is slow. ",
+             first_difference(step.last, graph));
+  warned_ = true;
+  steps_.clear();
+}
+
+}  // namespace plait

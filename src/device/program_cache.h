@@ -1,0 +1,34 @@
+// Compiled programs by graph.
+#pragma once
+
+#include <map>
+
+#include "device/cut.h"
+
+namespace plait {
+
+class ProgramCache {
+ public:
+  explicit ProgramCache(int64_t device_count) : device_count_(device_count) {}
+
+  std::shared_ptr<const Executable> get(const Cut& cut);
+
+  int64_t compiles = 0;
+
+ private:
+  // The graphs that start and end on the same lines are taken to be versions of one step.
+  struct Step {
+    int versions = 0;
+    Graph last;
+  };
+
+  void watch_for_recompiling(const Graph& graph);
+
+  int64_t device_count_;
+  // The cost of a program is its nodes, for every device and once more: some hundred megabytes in all.
+  Cache<std::shared_ptr<const Executable>> programs_{600'000};
+  std::map<std::pair<Location, Location>, Step> steps_;
+  bool warned_ = false;
+};
+
+}  // namespace plait

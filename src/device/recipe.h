@@ -1,0 +1,62 @@
+// Everything about a recorded op that is the same each time it is recorded.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <optional>
+
+#include "device/lazy.h"
+
+namespace plait {
+
+struct Recipe {
+  // Never reused, so that it can stand for the call and all its types in the key of a graph.
+  int64_t id = 0;
+  // Null for an ATen op that cannot be recorded with these arguments.
+  CallPtr call;
+  std::vector<LayoutPtr> results;
+
+  // For a constraint.
+  PlacementPtr placement;
+  bool parameter = false;
+  // Otherwise the results are per-device if an operand is.
+  std::optional<bool> per_device;
+
+  // For an ATen op: how many results each of its returns has (-1 for a single tensor).
+  std::vector<int> return_lengths;
+};
+
+using RecipePtr = std::shared_ptr<const Recipe>;
+
+class RecipeCache {
+ public:
+  const RecipePtr* find(const Key& key) { return recipes_.find(key); }
+
+  RecipePtr insert(Key key, Recipe recipe) {
+    recipe.id = ++last_id_;
+    return recipes_.insert(std::move(key), std::make_shared<Recipe>(std::move(recipe)));
+  }
+
+  // For one of plait's own ops. `details` are the numbers, apart from the types, that decide what `make` gives.
+  template <typename Make>
+  RecipePtr own(const char* op, c10::ArrayRef<const TensorType*> operands, const TensorType& result,
+                c10::IntArrayRef details, Make make) {
+    key_.assign({0});
+    append_list(key_, std::string_view(op));
+    for (const TensorType* operand : operands) append_key(key_, *operand);
+    append_key(key_, result);
+    append_list(key_, details);
+    if (const RecipePtr* known = find(key_)) return *known;
+    Recipe recipe{0, nullptr, {contiguous_layout(result)}};
+    recipe.call = std::make_shared<Call>(make(recipe));
+    return insert(key_, std::move(recipe));
+  }
+
+ private:
+  // Some hundred distinct steps' worth.
+  Cache<RecipePtr> recipes_{1 << 15};
+  int64_t last_id_ = 0;
+  Key key_;
+};
+
+}  // namespace plait

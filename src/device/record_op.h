@@ -1,0 +1,14 @@
+// The boxed kernel behind every ATen op on the device.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace plait {
+
+// Puts the op on the tape, or runs it on the host if it cannot be recorded.
+void record_op(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+// Cuts the graph, and runs the op's CPU kernel on whole tensors.
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+}  // namespace plait

@@ -1,0 +1,334 @@
+#include "device/recorder.h"
+
+#include <algorithm>
+
+#include "ir/ops.h"
+#include "ir/view.h"
+
+namespace plait {
+namespace {
+
+// A loop that never syncs is cut at these. Both are far above any one step.
+constexpr size_t kMaxEntries = 200'000;
+constexpr int64_t kMaxUploadedBytes = int64_t{1} << 29;
+// A loop that marks ever new slices of one tensor must not grow without bound either.
+constexpr size_t kMaxViewAnnotations = 256;
+
+Key view_key(const at::Tensor& tensor) {
+  Key key{tensor.storage_offset()};
+  append_geometry(key, tensor);
+  return key;
+}
+
+}  // namespace
+
+TensorType type_of(const at::Tensor& tensor) { return {tensor.sizes().vec(), from_torch(tensor.scalar_type())}; }
+
+TensorType distinct_type_of(const at::Tensor& tensor) {
+  TensorType type = type_of(tensor);
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.stride(d) == 0 && tensor.size(d) > 1) type.shape[d] = 1;
+  }
+  return type;
+}
+
+at::Tensor view_on_host(const at::Tensor& whole, const Layout& layout, const at::Tensor& view) {
+  if (has_layout(view, layout)) return whole;
+  at::Tensor memory = whole.permute(stride_order(layout.type.shape, layout.strides)).contiguous().view({-1});
+  if (memory.scalar_type() != view.scalar_type()) {
+    const int64_t bytes = layout.type.bytes() / view.element_size() * view.element_size();
+    memory =
+        memory.clone(at::MemoryFormat::Contiguous).view(at::kByte).narrow(0, 0, bytes).view(view.scalar_type());
+  }
+  return memory.as_strided(view.sizes(), view.strides(), memory.storage_offset() + view.storage_offset());
+}
+
+Recorder::Recorder() : engine_(Engine::get()), location_(engine_.locate()), lock_(engine_.mutex_) {}
+
+const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalars) {
+  bool from_parameter = false;
+  bool per_device = false;
+  for (const LazyPtr& operand : operands) {
+    operand->rethrow_if_failed();
+    from_parameter |= operand->from_parameter || operand->parameter;
+    per_device |= operand->per_device;
+    if (operand->host.defined() && !operand->parameter) engine_.uploaded_bytes_ += operand->type->bytes();
+  }
+  Lazies results;
+  for (const LayoutPtr& layout : recipe->results) {
+    Lazy& result = *results.emplace_back(std::make_shared<Lazy>(type_of(layout)));
+    result.placement = recipe->placement;
+    result.parameter = recipe->parameter;
+    result.from_parameter = from_parameter || recipe->parameter;
+    result.per_device = recipe->per_device.value_or(per_device);
+  }
+  std::vector<Entry>& entries = engine_.tape_.entries;
+  if (entries.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) engine_.too_long_ = true;
+  return entries
+      .emplace_back(std::move(recipe), std::move(operands), std::move(results), std::move(scalars), location_,
+                    ++engine_.serial_)
+      .results;
+}
+
+LazyPtr Recorder::upload(at::Tensor snapshot) {
+  auto value = std::make_shared<Lazy>(std::make_shared<TensorType>(type_of(snapshot)));
+  value->host = std::move(snapshot);
+  return value;
+}
+
+LazyPtr Recorder::full(const TensorType& type, const c10::Scalar& value) {
+  const auto make = [](Recipe&) { return Call{ops::kFull, {{"value", Lifted{0}}}}; };
+  return apply(recipes().own(ops::kFull, {}, type, {}, make), {}, {value});
+}
+
+LazyPtr Recorder::conform(LazyPtr value, const TensorType& type) {
+  const auto change = [&](const char* op, const TensorType& to) {
+    if (*value->type == to) return;
+    value = apply(recipes().own(op, {value->type.get()}, to, {}, [&](Recipe&) { return ops::unary(op); }), {value});
+  };
+  change(ops::kConvert, {value->type->shape, type.dtype});
+  change(ops::kExpand, type);
+  return value;
+}
+
+LazyPtr Recorder::constrain(LazyPtr value, const PlacementPtr& placement, bool parameter) {
+  TORCH_CHECK_VALUE(!value->per_device,
+                    "plait: a per-device tensor has no sharding. Return it from shard_map, or pass it through "
+                    "disable_manual_sharding, before it is annotated or written to an annotated tensor.");
+  const PlacementPtr& known = value->known_placement();
+  if (known && *known == *placement && (value->parameter || !parameter)) return value;
+  if (value->host.defined() && !placement->open) {
+    // This adds nothing to the tape, so a loader's thread does not disturb the step's graph.
+    LazyPtr placed = upload(value->host);
+    placed->placement = placement;
+    placed->parameter = parameter;
+    placed->from_parameter = value->from_parameter || parameter;
+    return placed;
+  }
+  Key details{parameter ? 1 : 0};
+  append_key(details, *placement);
+  const auto make = [&](Recipe& recipe) {
+    recipe.placement = placement;
+    recipe.parameter = parameter;
+    return ops::unary(ops::kConstrain);
+  };
+  return apply(recipes().own(ops::kConstrain, {}, *value->type, details, make), {value});
+}
+
+LazyPtr Recorder::follow(const Chain& chain, LazyPtr value) {
+  for (const Link& link : chain) value = apply(link.recipe, {std::move(value)}, link.scalars);
+  return value;
+}
+
+// The storage's content, with zeros if nothing was written yet.
+const Content& Recorder::settled_content(const at::Tensor& tensor) {
+  Cell& cell = cell_of(tensor);
+  if (cell.content().value) return cell.content();
+  Content content = cell.content();
+  if (!content.layout) content.layout = covering_layout(tensor);
+  if (!content.layout) {
+    const auto length = static_cast<int64_t>(tensor.storage().nbytes()) / tensor.element_size();
+    content.layout = contiguous_layout({{length}, from_torch(tensor.scalar_type())});
+  }
+  content.value = full(content.layout->type, 0);
+  if (content.annotation) content.value = constrain(content.value, content.annotation, cell.parameter);
+  cell.set(std::move(content));
+  return cell.content();
+}
+
+void Recorder::note_parameter(const at::Tensor& tensor, Cell& cell) {
+  const Content& content = cell.content();
+  if (content.annotation ? cell.tracked : cell.parameter) return;
+  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  if (!base.is_leaf()) return;
+  (content.annotation ? cell.tracked : cell.parameter) = true;
+  if (content.annotation) engine_.parameters_.emplace_back(base.getIntrusivePtr());
+}
+
+LazyPtr Recorder::read_storage(const at::Tensor& tensor) {
+  const Content& content = settled_content(tensor);
+  Cell& cell = cell_of(tensor);
+  if (tensor.requires_grad()) {
+    note_parameter(tensor, cell);
+    content.value->from_parameter = true;
+  }
+  content.value->parameter |= cell.parameter;
+  if (has_layout(tensor, *content.layout)) return content.value;
+  // Bytes that were uploaded without a type, as by torch.load, get one before they reach the devices.
+  if (content.value->host.defined() && !content.annotation && content.layout->type.dtype == DType::uint8 &&
+      tensor.scalar_type() != at::kByte) {
+    if (LayoutPtr layout = covering_layout(tensor)) {
+      cell.set({upload(view_on_host(content.value->host, *content.layout, tensor)), std::move(layout), nullptr});
+      return content.value;
+    }
+  }
+  const auto plan = views().plan(*content.layout, tensor);
+  return follow(plan->present, follow(plan->take, follow(plan->open, content.value)));
+}
+
+LazyPtr Recorder::apply_sign_bits(const at::Tensor& tensor, LazyPtr value) {
+  const auto flip = [&](const char* op) {
+    const auto make = [&](Recipe&) { return Call{op, {{"self", Operand{0}}}, /*pointwise=*/true}; };
+    value = apply(recipes().own(op, {}, *value->type, {}, make), {value});
+  };
+  if (tensor.is_conj()) flip("aten::conj_physical");
+  if (tensor.is_neg()) flip("aten::neg");
+  return value;
+}
+
+LazyPtr Recorder::read(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return full(type_of(tensor), 0);
+  LazyPtr value = apply_sign_bits(tensor, read_storage(tensor));
+  const auto& annotations = cell_of(tensor).view_annotations;
+  if (annotations.empty()) return value;
+  const auto own = std::ranges::find(annotations, view_key(tensor), &std::pair<Key, PlacementPtr>::first);
+  return own == annotations.end() ? value : constrain(std::move(value), own->second);
+}
+
+void Recorder::store(Cell& cell, LazyPtr value) {
+  const Content& before = cell.content();
+  TORCH_CHECK_VALUE(!value->per_device || !cell.parameter || (before.value && before.value->per_device),
+                    "plait: a per-device tensor cannot be written to a whole parameter. If it is the parameter's "
+                    "gradient, pass the parameter through shard_map or enable_manual_sharding before using it.");
+  if (before.annotation) value = constrain(std::move(value), before.annotation, cell.parameter);
+  if (before.value) {
+    auto weak = c10::weak_intrusive_ptr<Cell>(c10::intrusive_ptr<Cell>::reclaim_copy(&cell));
+    engine_.tape_.writes.push_back({std::move(weak), before, engine_.serial_});
+    if (value->host.defined() && !cell.parameter) engine_.uploaded_bytes_ += value->type->bytes();
+    if (engine_.tape_.writes.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) {
+      engine_.too_long_ = true;
+    }
+  }
+  cell.written_in = engine_.epoch_.load();
+  cell.set_value(std::move(value));
+}
+
+void Recorder::write(const at::Tensor& tensor, LazyPtr value) {
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    TORCH_CHECK(tensor.stride(d) != 0 || tensor.size(d) <= 1 || tensor.numel() == 0,
+                "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+                "location. Please clone() the tensor before performing the operation.");
+  }
+  write_distinct(tensor, std::move(value));
+}
+
+void Recorder::write_distinct(const at::Tensor& tensor, LazyPtr value) {
+  if (tensor.numel() == 0) return;
+  value = apply_sign_bits(tensor, std::move(value));
+  Cell& cell = cell_of(tensor);
+  const Content& content = cell.content();
+  if (!content.value && !content.annotation && !(content.layout && has_layout(tensor, *content.layout))) {
+    if (LayoutPtr layout = covering_layout(tensor)) cell.set({nullptr, std::move(layout), nullptr});
+  }
+  if (content.layout && has_layout(tensor, *content.layout)) {
+    store(cell, std::move(value));
+    return;
+  }
+  if (!content.layout) settled_content(tensor);
+  const auto plan = views().plan(*content.layout, tensor);
+  value = follow(plan->gather, std::move(value));
+  if (!plan->put.empty()) {
+    LazyPtr opened = follow(plan->open, settled_content(tensor).value);
+    value = apply(plan->put[0].recipe, {std::move(opened), std::move(value)}, plan->put[0].scalars);
+  }
+  store(cell, follow(plan->close, std::move(value)));
+}
+
+void Recorder::rebase(const at::Tensor& tensor, LayoutPtr layout) {
+  Cell& cell = cell_of(tensor);
+  const Content& content = cell.content();
+  if (content.layout && has_layout(tensor, *content.layout)) return;
+  LazyPtr value = content.value;
+  if (value && value->host.defined()) {
+    value = upload(view_on_host(value->host, *content.layout, tensor));
+  } else if (value) {
+    value = tensor.numel() == 0 ? nullptr : read_storage(tensor);
+  }
+  cell.set({std::move(value), std::move(layout), nullptr});
+}
+
+void Recorder::annotate(const at::Tensor& tensor, const PlacementPtr& placement, bool parameter) {
+  Cell& cell = cell_of(tensor);
+  LayoutPtr layout = covering_layout(tensor);
+  if (!layout) {
+    if (placement && cell.content().value && cell.content().value->per_device)
+      constrain(cell.content().value, placement);
+    Key key = view_key(tensor);
+    std::erase_if(cell.view_annotations, [&](const auto& annotation) { return annotation.first == key; });
+    if (cell.view_annotations.size() == kMaxViewAnnotations)
+      cell.view_annotations.erase(cell.view_annotations.begin());
+    if (placement) cell.view_annotations.emplace_back(std::move(key), placement);
+    return;
+  }
+  rebase(tensor, std::move(layout));
+  Content content = cell.content();
+  if (placement) {
+    if (content.value) content.value = constrain(content.value, placement, parameter);
+    cell.parameter = parameter;
+  } else if (content.value && content.value->host.defined()) {
+    content.value = upload(content.value->host);
+  } else if (content.value && content.value->known_placement() && !content.value->per_device) {
+    content.value = constrain(content.value, std::make_shared<Placement>(Sharding::replicated(tensor.dim())));
+  }
+  content.annotation = placement;
+  cell.set(std::move(content));
+}
+
+PlacementPtr Recorder::annotation_of(const at::Tensor& tensor) {
+  const Cell& cell = cell_of(tensor);
+  if (cell.content().layout && has_layout(tensor, *cell.content().layout)) return cell.content().annotation;
+  const auto own = std::ranges::find(cell.view_annotations, view_key(tensor), &std::pair<Key, PlacementPtr>::first);
+  return own == cell.view_annotations.end() ? nullptr : own->second;
+}
+
+void Recorder::resize(const c10::Storage& storage, size_t bytes) {
+  Cell& cell = cell_of(storage);
+  const Content old = cell.content();
+  const size_t old_bytes = storage.nbytes();
+  if (bytes == old_bytes) return;
+  storage.set_data_ptr_noswap(allocate_cell(bytes, c10::intrusive_ptr<Cell>::reclaim_copy(&cell)));
+  storage.set_nbytes(bytes);
+  // Earlier writes cannot be undone into a storage of another size.
+  std::erase_if(engine_.tape_.writes, [&](const Write& write) { return write.cell._unsafe_get_target() == &cell; });
+  cell.set({});
+  if (!old.value || bytes == 0 || old_bytes == 0) return;
+
+  const DType dtype = old.layout->type.dtype;
+  const auto elements = [&](size_t count) {
+    return TensorType{{static_cast<int64_t>(count) / element_bytes(dtype)}, dtype};
+  };
+  const auto front = [&](const at::Tensor& tensor) {
+    const Shape kept = elements(std::min(bytes, old_bytes)).shape;
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(kept);
+    return tensor;
+  };
+  const at::Tensor resized = new_tensor(contiguous_layout(elements(bytes)), nullptr);
+  write(front(resized), read(front(new_tensor(old.layout, old.value))));
+  cell.set(cell_of(resized).content());
+}
+
+void Recorder::place_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
+  Cell& cell = cell_of(gradient);
+  const LazyPtr& value = cell.content().value;
+  if (!value || !value->is_pending() || value->per_device || cell.content().annotation) return;
+  const PlacementPtr annotation = annotation_of(parameter);
+  LayoutPtr layout = covering_layout(gradient);
+  if (!annotation || !layout || gradient.sizes() != parameter.sizes()) return;
+  rebase(gradient, std::move(layout));
+  cell.set_value(constrain(value, annotation));
+  cell.stamp = engine_.epoch_;
+}
+
+void Recorder::keep_updated_tensors_in_place() {
+  for (const Write& write : engine_.tape_.writes) {
+    const auto cell = write.cell.lock();
+    if (!cell || std::exchange(cell->stamp, engine_.epoch_.load()) == engine_.epoch_) continue;
+    const Content& now = cell->content();
+    const Lazy& before = *write.before.value;
+    if (now.annotation || !before.buffer || before.per_device || now.layout != write.before.layout) continue;
+    if (now.value->per_device || now.value->error) continue;
+    cell->set_value(constrain(now.value, before.buffer->placement, now.value->parameter));
+  }
+}
+
+}  // namespace plait

@@ -1,0 +1,80 @@
+// A program over whole tensors, in single assignment and in the order in which it runs.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/call.h"
+#include "ir/location.h"
+
+namespace plait {
+
+using ValueId = int;
+
+// A sharding that is given, by an annotation or because the value is already computed, and what it is for.
+struct Placement {
+  Sharding sharding;
+  // Those of its axes that split the batch. They spread first, so a weight that is split on one is gathered.
+  Axes data_axes{};
+  // Whether propagation may split the value further.
+  bool open = false;
+
+  bool operator==(const Placement&) const = default;
+};
+
+using PlacementPtr = std::shared_ptr<const Placement>;
+
+void append_key(Key& key, const Placement& placement);
+
+struct Value {
+  TensorType type;
+  // On inputs and on the results of constraints. An input without one is still on the host.
+  PlacementPtr placement{};
+  // A model's weight. In a conflict that is not over a data axis, it stays and the other operand moves.
+  bool parameter = false;
+  // Inside shard_map: each device holds a tensor of the whole shape, with its own content.
+  bool per_device = false;
+  // Filled in by the partitioner.
+  Sharding sharding{};
+};
+
+struct Node {
+  CallPtr call;
+  std::vector<ValueId> operands;
+  std::vector<ValueId> results;
+  int first_scalar = 0;
+  // The recorded op that this node stands for or serves, by its place in the graph as recorded.
+  int origin = -1;
+  Location location = Location::unknown;
+
+  // Filled in by the partitioner: the op can refuse its data; it runs on gathered operands for want of a rule.
+  bool may_fail = false;
+  bool gathered = false;
+
+  bool is(const char* op) const { return call->op == op; }
+};
+
+struct Graph {
+  std::vector<Value> values;
+  std::vector<Node> nodes;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+
+  ValueId add_value(Value value);
+  ValueId add_input(Value value);
+  const TensorType& type(ValueId id) const { return values[id].type; }
+};
+
+// For each value, the nodes that read it, in order and once a read.
+std::vector<std::vector<int>> users_of(const Graph& graph);
+
+// One line a node, such as "%2: f32[4, 8] = aten::mm(%0, %1)". A partitioned graph shows its shardings.
+std::string to_string(const Graph& graph);
+std::string to_string(const Graph& graph, const Node& node);
+
+// Throws if a value is read before it is made or made twice, if a call does not fit its node, or if a
+// sharding does not fit its type.
+void verify(const Graph& graph);
+
+}  // namespace plait

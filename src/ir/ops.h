@@ -1,0 +1,51 @@
+// plait's own ops. Their tensors have no strides, so "views" here are functions like any other. The comments
+// give their arguments, with ! after one that is written to; shapes and dtypes are those of their results.
+#pragma once
+
+#include "ir/call.h"
+
+namespace plait::ops {
+
+// (self), (self, dims), (self)
+inline constexpr const char* kReshape = "plait::reshape";
+inline constexpr const char* kPermute = "plait::permute";
+inline constexpr const char* kExpand = "plait::expand";
+// (self, steps, start...): one lifted start for each dimension that shrinks.
+inline constexpr const char* kSlice = "plait::slice";
+// (self!, update, steps, start...): the reverse of a slice.
+inline constexpr const char* kUpdateSlice = "plait::update_slice";
+// (self, strides, offset) and (self!, update, strides, offset) on a flat tensor, for views that overlap.
+inline constexpr const char* kStrided = "plait::strided";
+inline constexpr const char* kUpdateStrided = "plait::update_strided";
+// (self): to another dtype, by value, and by bytes of the last dimension.
+inline constexpr const char* kConvert = "plait::convert";
+inline constexpr const char* kBitcast = "plait::bitcast";
+
+// (value)
+inline constexpr const char* kFull = "plait::full";
+// (start, step)
+inline constexpr const char* kArange = "plait::arange";
+// (distribution, seed, call, a, b): each element depends on its global index alone.
+inline constexpr const char* kRandom = "plait::random";
+
+// (self): the result has a placement.
+inline constexpr const char* kConstrain = "plait::constrain";
+// (self, kind): made by the partitioner, between the shardings of its operand and its result.
+inline constexpr const char* kReshard = "plait::reshard";
+
+// (self, size) and (self): each device's shard as a per-device value, and back. Both keep the buffers as they
+// are. The sharding is that of `size`, and the result's placement.
+inline constexpr const char* kToPerDevice = "plait::to_per_device";
+inline constexpr const char* kFromPerDevice = "plait::from_per_device";
+// (self, kind, members, group_size, split_dim, concat_dim, reduction): see GroupExchange.
+inline constexpr const char* kGroupExchange = "plait::group_exchange";
+// (self, kind, sources): each device takes the tensor of its source, or zeros for -1.
+inline constexpr const char* kSendTo = "plait::send_to";
+// (values): a per-device integer.
+inline constexpr const char* kDeviceConstant = "plait::device_constant";
+
+Call permute(const Shape& dims);
+// An op whose only argument is `self`.
+Call unary(const char* op);
+
+}  // namespace plait::ops

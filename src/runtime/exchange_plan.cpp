@@ -1,0 +1,57 @@
+#include "runtime/exchange_plan.h"
+
+#include <algorithm>
+
+#include "compiler/op.h"
+#include "ir/ops.h"
+#include "sharding/groups.h"
+
+namespace plait {
+namespace {
+
+std::vector<Piece> pieces_for(const Graph& program, const Node& node, int64_t device) {
+  const Op op(program, node);
+  const Value& source = program.values[node.operands[0]];
+  const Shape& shape = source.type.shape;
+  if (node.is(ops::kReshard)) {
+    return reshard_pieces(shape, source.sharding, program.values[node.results[0]].sharding, device);
+  }
+  if (node.is(ops::kSendTo)) {
+    const int64_t peer = op.integers("sources")[device];
+    return peer < 0 ? std::vector<Piece>{} : std::vector{whole_piece(shape, peer)};
+  }
+  const Shape members = op.integers("members");
+  const int64_t size = op.integer("group_size");
+  const auto first = members.begin() + (std::ranges::find(members, device) - members.begin()) / size * size;
+  return GroupExchange{op.integer("split_dim"), op.integer("concat_dim")}.pieces(shape, {first, first + size},
+                                                                                 device);
+}
+
+}  // namespace
+
+std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node, int64_t device_count) {
+  if (!node.is(ops::kReshard) && !node.is(ops::kGroupExchange) && !node.is(ops::kSendTo)) return std::nullopt;
+  const Op op(program, node);
+  const Value& source = program.values[node.operands[0]];
+  ExchangePlan plan{
+      std::get<std::string>(op.attribute("kind")),
+      op.has("reduction") ? static_cast<Reduction>(op.integer("reduction")) : source.sharding.reduction,
+      std::vector<ExchangePlan::Role>(device_count)};
+  for (int64_t device = 0; device < device_count; ++device) {
+    ExchangePlan::Role& role = plan.roles[device];
+    role.pieces = pieces_for(program, node, device);
+    for (const Piece& piece : role.pieces) {
+      for (const int64_t peer : piece.peers) {
+        if (peer == device) continue;
+        role.bytes_received += piece.elements() * element_bytes(source.type.dtype);
+        if (std::ranges::count(role.peers, peer) > 0) continue;
+        role.peers.push_back(peer);
+        ++plan.roles[peer].readers;
+      }
+    }
+  }
+  if (std::ranges::all_of(plan.roles, [](const auto& role) { return role.peers.empty(); })) plan.kind = "none";
+  return plan;
+}
+
+}  // namespace plait

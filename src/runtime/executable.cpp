@@ -1,0 +1,113 @@
+#include "runtime/executable.h"
+
+#include <algorithm>
+
+#include "ir/ops.h"
+
+namespace plait {
+namespace {
+
+bool has_empty_tile(const Value& value, int64_t device) {
+  for (size_t d = 0; d < value.type.shape.size(); ++d) {
+    const Tiling& tiling = value.sharding.dims[d];
+    if (!tiling.empty() && local_size(tiling, value.type.shape[d], device) == 0) return true;
+  }
+  return false;
+}
+
+Step::Local localize(const Graph& program, const Node& node, int64_t device) {
+  Step::Local local;
+  for (const ValueId id : node.operands) local.idle |= has_empty_tile(program.values[id], device);
+  for (const ValueId id : node.results) {
+    const Value& result = program.values[id];
+    local.idle |= has_empty_tile(result, device);
+    local.result_shapes.push_back(local_shape(result.sharding, result.type.shape, device));
+  }
+  return local;
+}
+
+// The layers of a model repeat their reshards, and planning one takes time for every pair of devices.
+class ExchangePlanner {
+ public:
+  explicit ExchangePlanner(int64_t device_count) : device_count_(device_count) {}
+
+  std::shared_ptr<const ExchangePlan> plan(const Graph& program, const Node& node) {
+    if (!node.is(ops::kReshard)) return make(program, node);
+    const Value& source = program.values[node.operands[0]];
+    Key key{static_cast<int64_t>(source.type.dtype)};
+    append_list(key, source.type.shape);
+    append_key(key, source.sharding);
+    append_key(key, program.values[node.results[0]].sharding);
+    auto& known = reshards_[key];
+    return known ? known : known = make(program, node);
+  }
+
+ private:
+  std::shared_ptr<const ExchangePlan> make(const Graph& program, const Node& node) const {
+    std::optional<ExchangePlan> plan = plan_exchange(program, node, device_count_);
+    return plan ? std::make_shared<ExchangePlan>(std::move(*plan)) : nullptr;
+  }
+
+  int64_t device_count_;
+  std::map<Key, std::shared_ptr<const ExchangePlan>> reshards_;
+};
+
+void mark_last_uses(const Graph& program, std::vector<Step>& steps) {
+  std::vector<bool> read_later(program.values.size());
+  for (const ValueId output : program.outputs) read_later[output] = true;
+  for (size_t n = steps.size(); n-- > 0;) {
+    const Node& node = program.nodes[n];
+    for (const ValueId result : node.results) steps[n].unread.push_back(!read_later[result]);
+    steps[n].last_use.resize(node.operands.size());
+    for (size_t i = node.operands.size(); i-- > 0;) {
+      steps[n].last_use[i] = !read_later[node.operands[i]];
+      read_later[node.operands[i]] = true;
+    }
+  }
+}
+
+size_t first_write_to_a_parameter(const Graph& program) {
+  for (size_t n = 0; n < program.nodes.size(); ++n) {
+    const Node& node = program.nodes[n];
+    for (int i = 0; i < std::ssize(node.operands); ++i) {
+      if (program.values[node.operands[i]].parameter && node.call->writes(i)) return n;
+    }
+  }
+  return program.nodes.size();
+}
+
+}  // namespace
+
+void Counts::add(const Counts& other) {
+  for (const auto& [kind, count] : other.collectives) collectives[kind] += count;
+  for (const auto& [op, count] : other.gathered_ops) gathered_ops[op] += count;
+  bytes_received.resize(other.bytes_received.size());
+  for (size_t d = 0; d < bytes_received.size(); ++d) bytes_received[d] += other.bytes_received[d];
+}
+
+Executable::Executable(Graph compiled, int64_t device_count) : program(std::move(compiled)) {
+  counts.bytes_received.resize(device_count);
+  ExchangePlanner planner(device_count);
+  for (const Node& node : program.nodes) {
+    Step& step = steps.emplace_back();
+    for (int i = 0; i < std::ssize(node.operands); ++i) step.written.push_back(node.call->writes(i));
+    for (int64_t device = 0; device < device_count; ++device)
+      step.locals.push_back(localize(program, node, device));
+    if (node.may_fail) commit_point = steps.size();
+    if (node.gathered) ++counts.gathered_ops[node.call->op];
+    step.exchange = planner.plan(program, node);
+    if (!step.exchange) {
+      step.kernel = make_kernel(program, node);
+      continue;
+    }
+    step.exchange_index = exchange_count++;
+    if (step.exchange->kind != "none") ++counts.collectives[step.exchange->kind];
+    for (int64_t device = 0; device < device_count; ++device) {
+      counts.bytes_received[device] += step.exchange->roles[device].bytes_received;
+    }
+  }
+  mark_last_uses(program, steps);
+  first_commit_point = std::max(commit_point, first_write_to_a_parameter(program));
+}
+
+}  // namespace plait

@@ -1,0 +1,61 @@
+// A compiled program, with its kernels looked up and its shapes and exchanges worked out for each device.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "runtime/exchange_plan.h"
+#include "runtime/kernel.h"
+
+namespace plait {
+
+struct Step {
+  struct Local {
+    std::vector<Shape> result_shapes;
+    // A split dimension has no elements here, so the results are empty or the identity of their reduction.
+    bool idle = false;
+  };
+
+  // One of the two.
+  Kernel kernel;
+  std::shared_ptr<const ExchangePlan> exchange;
+  int exchange_index = -1;
+
+  // By operand: no later step reads it; the op writes to it.
+  std::vector<bool> last_use;
+  std::vector<bool> written;
+  // By result.
+  std::vector<bool> unread;
+  // By device.
+  std::vector<Local> locals;
+};
+
+// What one run adds to the metrics.
+struct Counts {
+  std::map<std::string, int64_t> collectives;
+  std::map<std::string, int64_t> gathered_ops;
+  // By device.
+  Shape bytes_received;
+
+  void add(const Counts& other);
+};
+
+struct Executable {
+  Executable(Graph compiled, int64_t device_count);
+
+  Graph program;
+  // One a node.
+  std::vector<Step> steps;
+  int exchange_count = 0;
+  // The step after the last one that can refuse its data. Until every device has got there, the inputs are kept
+  // as they were.
+  size_t commit_point = 0;
+  // For the first run, in which any kernel may yet refuse its arguments: as late as leaves the weights unwritten.
+  size_t first_commit_point = 0;
+  mutable std::atomic<bool> has_run{false};
+  Counts counts;
+};
+
+}  // namespace plait

@@ -1,0 +1,70 @@
+// One run of an executable, by all devices.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "runtime/buffer.h"
+#include "runtime/executable.h"
+#include "runtime/transport.h"
+
+namespace plait {
+
+struct Input {
+  // One of the two: on the devices, or on the host for each device to take its shard from.
+  BufferPtr buffer;
+  at::Tensor host;
+  // Nothing else needs the buffer, so its memory may be reused after the commit point.
+  bool donated = false;
+};
+
+struct Failure {
+  // What the kernel threw, with the user's line added.
+  std::exception_ptr error;
+  // The recorded op (see `Node::origin`), or -1 if the inputs could not be placed.
+  int origin = -1;
+};
+
+class Execution {
+ public:
+  // What the launcher needs to undo the execution. It is let go at the commit point, after which that cannot be
+  // done.
+  struct Undo {
+    virtual ~Undo() = default;
+  };
+
+  Execution(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
+            std::vector<c10::IValue> scalars, int64_t device_count, bool spin);
+
+  // Does this device's part, or after `abort` none of it. Returns whether that went through. Never throws.
+  bool run(int64_t device);
+  void abort();
+
+  const Executable& executable() const { return *executable_; }
+  // One for each output of the program.
+  const std::vector<BufferPtr>& outputs() const { return outputs_; }
+
+  // These are for the launcher, before the launch and after every device has finished.
+  std::unique_ptr<Undo> undo;
+  // By recorded op. A program is shared by the graphs that differ only in where they were recorded.
+  std::vector<Location> locations;
+  // The earliest that any device met.
+  std::optional<Failure> failure;
+
+ private:
+  void run_steps(int64_t device, int& origin);
+  void run_step(size_t index, int64_t device, std::vector<at::Tensor>& values);
+  void commit(int64_t device);
+  void fail(int origin);
+
+  std::shared_ptr<const Executable> executable_;
+  std::vector<Input> inputs_;
+  std::vector<c10::IValue> scalars_;
+  std::vector<BufferPtr> outputs_;
+  size_t commit_point_;
+  Transport transport_;
+  std::mutex failure_mutex_;
+};
+
+}  // namespace plait

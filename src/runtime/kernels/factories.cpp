@@ -1,0 +1,39 @@
+#include "ir/ops.h"
+#include "runtime/kernel.h"
+
+namespace plait {
+namespace {
+
+void full(Frame& frame) { frame.results[0] = frame.new_result().fill_(frame.scalars[0].toScalar()); }
+
+void arange(Frame& frame) {
+  const Op op(frame.program, frame.node);
+  const c10::Scalar start = frame.number(op.attribute("start")).toScalar();
+  const c10::Scalar step = frame.number(op.attribute("step")).toScalar();
+  const at::Tensor result = frame.new_result();
+  const at::Tensor indices = result.new_empty(result.sizes(), at::kLong);
+  auto* next = indices.mutable_data_ptr<int64_t>();
+  for (const Range& range : frame.ranges(frame.result_value(), 0)) {
+    for (int64_t i = range.start; i < range.stop; ++i) *next++ = i;
+  }
+  // As ATen does, an integer range rounds its start and step first.
+  if (is_integral(frame.result_value().type.dtype)) {
+    frame.results[0] = result.copy_(indices.mul_(step.toLong()).add_(start.toLong()));
+  } else {
+    frame.results[0] = result.copy_(indices.to(at::kDouble).mul_(step).add_(start));
+  }
+}
+
+void device_constant(Frame& frame) {
+  frame.results[0] = frame.new_result().fill_(Op(frame.program, frame.node).integers("values")[frame.device]);
+}
+
+}  // namespace
+
+void add_factory_kernels(KernelTable& table) {
+  table[ops::kFull] = always(full);
+  table[ops::kArange] = always(arange);
+  table[ops::kDeviceConstant] = always(device_constant);
+}
+
+}  // namespace plait

@@ -1,0 +1,62 @@
+#include "ir/ops.h"
+#include "runtime/kernel.h"
+
+namespace plait {
+namespace {
+
+// The part of `whole` that has this shape. Each dimension that shrinks takes the next lifted start.
+at::Tensor window(const Frame& frame, const at::Tensor& whole, c10::IntArrayRef shape, const Shape& steps) {
+  at::DimVector strides(whole.strides());
+  int64_t offset = whole.storage_offset();
+  int next_start = 0;
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (shape[d] == whole.size(static_cast<int64_t>(d))) continue;
+    offset += frame.scalars[next_start++].toInt() * strides[d];
+    strides[d] *= steps[d];
+  }
+  return whole.as_strided(shape, strides, offset);
+}
+
+at::Tensor strided(const Frame& frame, const at::Tensor& flat, c10::IntArrayRef shape, const Shape& strides) {
+  return flat.as_strided(shape, strides, flat.storage_offset() + frame.scalars[0].toInt());
+}
+
+// A maker for a kernel that needs one list of integers from its call.
+template <typename Function>
+KernelMaker with_list(const char* name, Function function) {
+  return [=](const Graph& program, const Node& node) -> Kernel {
+    return [=, list = Op(program, node).integers(name)](Frame& frame) { frame.results[0] = function(frame, list); };
+  };
+}
+
+void bitcast(Frame& frame) {
+  // A copy starts at an address that suits any element size.
+  const at::Tensor bytes = frame.operands[0].clone(at::MemoryFormat::Contiguous).view({-1}).view(at::kByte);
+  frame.results[0] = bytes.view(frame.result_dtype()).view(frame.result_shapes[0]);
+}
+
+}  // namespace
+
+void add_view_kernels(KernelTable& table) {
+  table[ops::kReshape] = always([](Frame& f) { f.results[0] = f.operands[0].reshape(f.result_shapes[0]); });
+  table[ops::kExpand] = always([](Frame& f) { f.results[0] = f.operands[0].expand(f.result_shapes[0]); });
+  table[ops::kConvert] = always([](Frame& f) { f.results[0] = f.operands[0].to(f.result_dtype()); });
+  table[ops::kBitcast] = always(bitcast);
+  table[ops::kToPerDevice] = table[ops::kFromPerDevice] = always([](Frame& f) { f.results[0] = f.operands[0]; });
+  table[ops::kPermute] = with_list("dims", [](Frame& f, const Shape& dims) { return f.operands[0].permute(dims); });
+  table[ops::kSlice] = with_list(
+      "steps", [](Frame& f, const Shape& steps) { return window(f, f.operands[0], f.result_shapes[0], steps); });
+  table[ops::kUpdateSlice] = with_list("steps", [](Frame& f, const Shape& steps) {
+    window(f, f.operands[0], f.operands[1].sizes(), steps).copy_(f.operands[1]);
+    return f.operands[0];
+  });
+  table[ops::kStrided] = with_list("strides", [](Frame& f, const Shape& strides) {
+    return strided(f, f.operands[0].contiguous(), f.result_shapes[0], strides);
+  });
+  table[ops::kUpdateStrided] = with_list("strides", [](Frame& f, const Shape& strides) {
+    strided(f, f.operands[0], f.operands[1].sizes(), strides).copy_(f.operands[1]);
+    return f.operands[0];
+  });
+}
+
+}  // namespace plait

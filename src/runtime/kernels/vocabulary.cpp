@@ -1,0 +1,78 @@
+// Embedding and class losses where each device has one range of the vocabulary. Each takes the ids in its range
+// and gives zeros for the others, so ids are first checked against the whole vocabulary.
+#include <ATen/ops/embedding.h>
+#include <ATen/ops/embedding_dense_backward.h>
+
+#include "runtime/kernel.h"
+
+namespace plait {
+namespace {
+
+at::Tensor outside(const at::Tensor& ids, Range range) {
+  return ids.lt(range.start).logical_or_(ids.ge(range.stop));
+}
+
+void embedding(Frame& frame) {
+  const at::Tensor& weight = frame.operands[0];
+  const at::Tensor& ids = frame.operands[1];
+  const int64_t vocabulary = frame.operand_value(0).type.shape[0];
+  TORCH_CHECK_INDEX(!outside(ids, {0, vocabulary}).any().item<bool>(), "index out of range in self");
+  const Range own = frame.ranges(frame.operand_value(0), 0)[0];
+  const at::Tensor foreign = outside(ids, own);
+  frame.results[0] =
+      at::embedding(weight, ids.sub(own.start).masked_fill_(foreign, 0)).masked_fill_(foreign.unsqueeze(-1), 0);
+}
+
+// Ids that belong elsewhere become a padding row after the shard's own.
+void embedding_backward(Frame& frame) {
+  const Op op(frame.program, frame.node);
+  const at::Tensor& ids = frame.operands[1];
+  const Range own = frame.ranges(frame.result_value(), 0)[0];
+  const at::Tensor skipped = outside(ids, own).logical_or_(ids.eq(op.integer("padding_idx")));
+  const at::Tensor local = ids.sub(own.start).masked_fill_(skipped, own.size());
+  frame.results[0] = at::embedding_dense_backward(frame.operands[0], local, own.size() + 1, own.size(),
+                                                  op.flag("scale_grad_by_freq"))
+                         .narrow(0, 0, own.size());
+}
+
+KernelMaker if_split(const Kernel& kernel, bool of_result) {
+  return [=](const Graph& program, const Node& node) {
+    const Value& table = program.values[of_result ? node.results[0] : node.operands[0]];
+    return table.sharding.dims[0].empty() ? Kernel() : kernel;
+  };
+}
+
+// ATen's own kernel, with each target that belongs elsewhere turned into an ignored one.
+Kernel class_loss(const Graph& program, const Node& node) {
+  const Op op(program, node);
+  const int scores = op.tensor("self").index;
+  const Sharding& sharding = program.values[node.operands[scores]].sharding;
+  if (sharding.dims.size() < 2 || sharding.dims[1].empty()) return {};
+  auto call = std::make_shared<Call>(*node.call);
+  call->set("ignore_index", int64_t{-1});
+  return [scores, target = op.tensor("target").index, ignored_id = op.integer("ignore_index"),
+          kernel = aten_kernel(program, {call})](Frame& frame) {
+    const at::Tensor ids = frame.operands[target].to(at::kLong);
+    const at::Tensor counted = ids.ne(ignored_id);
+    const at::Tensor bad = outside(ids, {0, frame.operand_value(scores).type.shape[1]}).logical_and_(counted);
+    TORCH_CHECK_INDEX(!bad.any().item<bool>(), "Target ", ids.masked_select(bad)[0].item<int64_t>(),
+                      " is out of bounds.");
+    const Range own = frame.ranges(frame.operand_value(scores), 1)[0];
+    frame.operands[target] =
+        ids.sub(own.start).masked_fill_(outside(ids, own).logical_or_(counted.logical_not()), -1);
+    kernel(frame);
+  };
+}
+
+}  // namespace
+
+void add_vocabulary_kernels(KernelTable& table) {
+  table["embedding"] = if_split(embedding, /*of_result=*/false);
+  table["embedding_dense_backward"] = if_split(embedding_backward, /*of_result=*/true);
+  for (const char* family :
+       {"nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"}) {
+    table[family] = class_loss;
+  }
+}
+
+}  // namespace plait

@@ -1,0 +1,107 @@
+#include "runtime/pieces.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/add.h>
+#include <ATen/ops/bitwise_and.h>
+#include <ATen/ops/bitwise_or.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+#include <ATen/ops/mul.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "runtime/dtype.h"
+
+namespace plait {
+namespace {
+
+// A span of several runs takes two dimensions of the view.
+at::Tensor part(const at::Tensor& shard, const Piece& piece, int64_t Span::* start, int64_t Span::* step) {
+  at::DimVector sizes;
+  at::DimVector strides;
+  int64_t offset = shard.storage_offset();
+  for (int64_t d = 0; d < shard.dim(); ++d) {
+    const Span& span = piece.spans[d];
+    offset += span.*start * shard.stride(d);
+    if (span.count > 1) {
+      sizes.push_back(span.count);
+      strides.push_back(span.*step * shard.stride(d));
+    }
+    sizes.push_back(span.length);
+    strides.push_back(shard.stride(d));
+  }
+  return shard.as_strided(sizes, strides, offset);
+}
+
+void combine(at::Tensor target, const at::Tensor& a, const at::Tensor& b, Reduction reduction) {
+  switch (reduction) {
+    case Reduction::sum: at::add_out(target, a, b); break;
+    case Reduction::product: at::mul_out(target, a, b); break;
+    case Reduction::max: at::maximum_out(target, a, b); break;
+    case Reduction::min: at::minimum_out(target, a, b); break;
+    case Reduction::logical_and: at::bitwise_and_out(target, a, b); break;
+    case Reduction::logical_or: at::bitwise_or_out(target, a, b); break;
+  }
+}
+
+c10::Scalar extreme(DType dtype, bool highest) {
+  if (!is_integral(dtype)) return std::numeric_limits<double>::infinity() * (highest ? 1 : -1);
+  if (dtype == DType::boolean) return highest;
+  if (dtype == DType::uint8) return highest ? 255 : 0;
+  const int64_t top = std::numeric_limits<int64_t>::max() >> (64 - 8 * element_bytes(dtype));
+  return highest ? top : -top - 1;
+}
+
+}  // namespace
+
+at::Tensor source_part(const at::Tensor& shard, const Piece& piece) {
+  return part(shard, piece, &Span::source, &Span::source_step);
+}
+
+at::Tensor target_part(const at::Tensor& shard, const Piece& piece) {
+  return part(shard, piece, &Span::target, &Span::target_step);
+}
+
+void reduce_into(const at::Tensor& target, c10::ArrayRef<at::Tensor> parts, Reduction reduction) {
+  if (parts.size() == 1) {
+    target.copy_(parts[0]);
+    return;
+  }
+  // A half-precision sum is rounded once, however many devices add to it.
+  const c10::ScalarType wide = to_torch(accumulation_type(from_torch(target.scalar_type())));
+  const bool widens = parts.size() > 2 && wide != target.scalar_type();
+  const at::Tensor total = widens ? parts[0].to(wide) : target;
+  combine(total, widens ? total : parts[0], parts[1], reduction);
+  for (const at::Tensor& next : parts.slice(2)) combine(total, total, next, reduction);
+  if (widens) target.copy_(total);
+}
+
+void fill_with_identity(const at::Tensor& target, Reduction reduction) {
+  if (reduction == Reduction::max || reduction == Reduction::min) {
+    target.fill_(extreme(from_torch(target.scalar_type()), reduction == Reduction::min));
+  } else {
+    target.fill_(reduction == Reduction::product ? 1 : 0);
+  }
+}
+
+at::Tensor empty_in_order_of(const at::Tensor& like, const Shape& shape) {
+  if (like.is_contiguous()) return at::detail::empty_cpu(shape, like.scalar_type());
+  Shape order = iota(shape.size());
+  std::ranges::stable_sort(order, std::greater<>(), [&](int64_t d) {
+    return like.stride(d) == 0 ? std::numeric_limits<int64_t>::max() : like.stride(d);
+  });
+  return at::Tensor(at::detail::empty_cpu(permuted(shape, order), like.scalar_type()))
+      .permute(inverse_permutation(order));
+}
+
+at::Tensor take_shard(const at::Tensor& whole, const Sharding& sharding, int64_t device) {
+  const Shape shape = whole.sizes().vec();
+  at::Tensor shard = at::detail::empty_cpu(local_shape(sharding, shape, device), whole.scalar_type());
+  for (const Piece& piece : reshard_pieces(shape, Sharding::replicated(shape.size()), sharding, device)) {
+    target_part(shard, piece).copy_(source_part(whole, piece));
+  }
+  return shard;
+}
+
+}  // namespace plait

@@ -1,0 +1,24 @@
+// Moving and reducing the pieces of an exchange between tensors that one thread can read.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "sharding/exchange.h"
+
+namespace plait {
+
+at::Tensor source_part(const at::Tensor& shard, const Piece& piece);
+at::Tensor target_part(const at::Tensor& shard, const Piece& piece);
+
+// Writes the reduction of `parts`, in their order, to `target`. One part is a copy.
+void reduce_into(const at::Tensor& target, c10::ArrayRef<at::Tensor> parts, Reduction reduction);
+// Fills with the value that changes nothing in a reduction.
+void fill_with_identity(const at::Tensor& target, Reduction reduction);
+
+// A new tensor whose dimensions lie in memory in the order of `like`'s, which keeps copies between them fast.
+at::Tensor empty_in_order_of(const at::Tensor& like, const Shape& shape);
+
+// A copy of a device's shard of a whole tensor.
+at::Tensor take_shard(const at::Tensor& whole, const Sharding& sharding, int64_t device);
+
+}  // namespace plait

@@ -1,0 +1,77 @@
+// The devices of this process: one worker thread each, which runs executions in the order of their launch.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "runtime/execution.h"
+#include "runtime/memory_pool.h"
+
+namespace plait {
+
+struct Metrics {
+  int64_t executions = 0;
+  Counts counts;
+  // The largest of any device.
+  int64_t peak_bytes = 0;
+};
+
+// Its memory pools are never destroyed, since tensors may outlive it.
+class Runtime {
+ public:
+  explicit Runtime(int64_t device_count);
+  ~Runtime();
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+
+  int64_t device_count() const { return std::ssize(pools_); }
+  const std::vector<MemoryPool*>& pools() const { return pools_; }
+
+  std::unique_ptr<Execution> prepare(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
+                                     std::vector<c10::IValue> scalars) const;
+  // Waits first if too many are still running, so that the host cannot run far ahead.
+  void launch(std::unique_ptr<Execution> execution);
+  // Takes a `Buffer::execution`.
+  void wait_for(uint64_t execution);
+  void wait_for_all();
+
+  // If an execution has failed, gives it and those launched after it, none of which has changed anything.
+  // Until then, all that is launched is dropped.
+  std::vector<std::unique_ptr<Execution>> take_failed();
+
+  Metrics metrics();
+  void reset_metrics();
+
+ private:
+  struct Launched {
+    std::unique_ptr<Execution> execution;
+    int64_t devices_running;
+    bool succeeded = true;
+  };
+
+  void work(int64_t device);
+  void retire_oldest();
+
+  std::vector<MemoryPool*> pools_;
+  int threads_per_device_;
+  bool spin_;
+
+  std::mutex mutex_;
+  std::condition_variable launched_;
+  std::condition_variable finished_;
+  // Executions are numbered from 1; the queue holds those after `finished_count_`.
+  std::deque<Launched> queue_;
+  uint64_t finished_count_ = 0;
+  std::vector<std::unique_ptr<Execution>> failed_;
+  // Executions after this one are dropped; 0 while nothing has failed.
+  uint64_t first_failure_ = 0;
+  bool stopping_ = false;
+  Metrics metrics_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace plait

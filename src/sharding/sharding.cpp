@@ -1,0 +1,102 @@
+#include "sharding/sharding.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/message.h"
+
+namespace plait {
+
+Sharding Sharding::of_axes(const Shape& shape, const std::vector<Axes>& axes) {
+  Sharding sharding;
+  for (size_t d = 0; d < shape.size(); ++d) sharding.dims.push_back(canonical({{shape[d], axes[d]}}));
+  return sharding;
+}
+
+Axes Sharding::tiled_axes() const {
+  Axes result;
+  for (const Tiling& tiling : dims) {
+    for (const Factor& factor : tiling) result.insert(result.end(), factor.axes.begin(), factor.axes.end());
+  }
+  return result;
+}
+
+bool Sharding::is_tiled() const {
+  return std::ranges::any_of(dims, [](const Tiling& tiling) { return !tiling.empty(); });
+}
+
+bool Sharding::is_plain() const {
+  return std::ranges::all_of(dims, [](const Tiling& tiling) { return tiling.size() <= 1; });
+}
+
+Shape local_shape(const Sharding& sharding, const Shape& shape, int64_t device) {
+  Shape local(shape.size());
+  for (size_t d = 0; d < shape.size(); ++d) local[d] = local_size(sharding.dims[d], shape[d], device);
+  return local;
+}
+
+std::vector<Range> local_box(const Sharding& sharding, const Shape& shape, int64_t device) {
+  PLAIT_ASSERT(sharding.is_plain(), to_string(sharding));
+  std::vector<Range> box;
+  for (size_t d = 0; d < shape.size(); ++d) {
+    const Axes axes = axes_of(sharding.dims[d]);
+    box.push_back(tile_range(shape[d], tile_count(axes), tile_index(axes, device)));
+  }
+  return box;
+}
+
+int64_t replica_index(const Sharding& sharding, int64_t device, int64_t device_count) {
+  return tile_index(remaining_axes(sharding.axes(), device_count), device);
+}
+
+Sharding plain(const Sharding& sharding, const Shape& shape) {
+  std::vector<Axes> axes;
+  for (const Tiling& tiling : sharding.dims) axes.push_back(axes_of(tiling));
+  return Sharding::of_axes(shape, axes);
+}
+
+Sharding without(const Sharding& sharding, const Axes& axes) {
+  Sharding result;
+  for (const Tiling& tiling : sharding.dims) result.dims.push_back(without(tiling, axes));
+  return result;
+}
+
+bool refines(const Sharding& fine, const Sharding& coarse, const Shape& shape) {
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (!refines(fine.dims[d], coarse.dims[d], shape[d])) return false;
+  }
+  return true;
+}
+
+const char* to_string(Reduction reduction) {
+  static constexpr std::array names{"sum", "mul", "max", "min", "and", "or"};
+  return names.at(static_cast<size_t>(reduction));
+}
+
+std::string to_string(const Sharding& sharding) {
+  std::string text = concat("[", join(sharding.dims, ", ", [](const Tiling& t) { return to_string(t); }), "]");
+  if (sharding.pending.empty()) return text;
+  return concat(text, " ", to_string(sharding.reduction), "{", to_string(sharding.pending), "}");
+}
+
+void append_key(Key& key, const Axes& axes) {
+  key.push_back(static_cast<int64_t>(axes.size()));
+  for (const Axis& axis : axes) {
+    key.insert(key.end(), {axis.stride, axis.size, axis.order != nullptr ? axis.order->id : 0});
+  }
+}
+
+void append_key(Key& key, const Sharding& sharding) {
+  key.push_back(static_cast<int64_t>(sharding.dims.size()));
+  for (const Tiling& tiling : sharding.dims) {
+    key.push_back(static_cast<int64_t>(tiling.size()));
+    for (const Factor& factor : tiling) {
+      key.push_back(factor.size);
+      append_key(key, factor.axes);
+    }
+  }
+  append_key(key, sharding.pending);
+  key.push_back(static_cast<int64_t>(sharding.reduction));
+}
+
+}  // namespace plait

@@ -1,0 +1,175 @@
+"""Seeded random programs, run side by side on the CPU and on the device.
+
+As a script: random_programs.py [COUNT [FIRST_SEED]]
+"""
+
+import math
+import random
+import sys
+import warnings
+
+import torch
+
+import plait
+from support import in_new_process, random_spec
+
+
+def random_mesh(rng):
+    left, sizes = plait.global_runtime_device_count(), []
+    while left > 1 and len(sizes) < 2:
+        sizes.append(rng.choice([n for n in range(1, left + 1) if left % n == 0]))
+        left //= sizes[-1]
+    ids = list(range(plait.global_runtime_device_count()))
+    if rng.random() < 0.25:
+        rng.shuffle(ids)
+    return plait.Mesh(ids, (*sizes, left), ("a", "b", "c")[: len(sizes) + 1])
+
+
+def _factors(rng, count):
+    sizes = []
+    for _ in range(rng.randrange(3)):
+        sizes.append(rng.choice([n for n in range(1, count + 1) if count % n == 0]))
+        count //= sizes[-1]
+    return (*sizes, count)
+
+
+class Program:
+    """Each variable is a pair of tensors. A step is a function that is applied to both sides."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.meshes = [random_mesh(self.rng) for _ in range(self.rng.choice([1, 1, 2]))]
+        self.differentiable = self.rng.random() < 0.5
+        self.leaves, self.variables, self.log = [], [], []
+        for _ in range(2):
+            self.new([self.rng.choice([1, 2, 3, 4, 5, 6, 8]) for _ in range(self.rng.randint(1, 4))])
+
+    def new(self, shape):
+        values = torch.randn(tuple(shape), dtype=torch.float64, generator=self.generator)
+        pair = [values, values.to(plait.device())]
+        if self.differentiable and self.rng.random() < 0.5:
+            pair = [torch.nn.Parameter(t) for t in pair]
+        self.log.append(f"new {list(shape)}")
+        if self.rng.random() < 0.8:
+            self.mark(pair)
+        if self.differentiable:
+            self.leaves.append([t.requires_grad_() for t in pair])
+            pair = [t * 1 for t in pair]
+        self.variables.append(pair)
+        return pair
+
+    def mark(self, pair):
+        mesh = self.rng.choice(self.meshes)
+        spec = random_spec(self.rng, mesh, pair[0].dim())
+        self.log.append(f"mark {list(pair[0].shape)} {mesh} {mesh.device_ids} {spec}")
+        plait.mark_sharding(pair[1], mesh, spec)
+
+    def like(self, shape):
+        """A variable that broadcasts to the shape."""
+        shape = tuple(shape)
+        known = [pair for pair in self.variables if tuple(pair[0].shape) == shape]
+        if known and self.rng.random() < 0.7:
+            return self.rng.choice(known)
+        return self.new([1 if self.rng.random() < 0.2 else n for n in shape][self.rng.choice([0, 0, 1]) :])
+
+    def apply(self, text, *pairs, keep=True):
+        self.log.append(f"{text} of {[(list(p[0].shape), p[0].stride(), p[0].storage_offset()) for p in pairs]}")
+        function = eval(f"lambda {', '.join('xyz'[: len(pairs)])}: {text}")
+        result = [function(*side) for side in zip(*pairs, strict=True)]
+        if keep and 0 < result[0].numel() <= 4096 and result[0].dim() <= 5:
+            self.variables.append(result)
+
+    def view(self, pair):
+        rng, shape = self.rng, pair[0].shape
+        options = [f"x.reshape({_factors(rng, math.prod(shape))})", f"x.unsqueeze({rng.randint(0, len(shape))})"]
+        options += ["x.squeeze()", f"x.expand(2, *{list(shape)})", "x.contiguous()", "x.clone()"]
+        if shape:
+            d = rng.randrange(len(shape))
+            start = rng.randrange(shape[d])
+            window = f"{start}:{rng.randint(start + 1, shape[d])}:{rng.choice([1, 1, 2, 3])}"
+            options += [f"x.permute({rng.sample(range(len(shape)), len(shape))})"] * 2
+            options += [f"x[{':, ' * d}{window}]"] * 3
+            options += [f"x.select({d}, {start})", f"x.unfold({d}, {start + 1}, {rng.randint(1, 3)})"]
+        if len(shape) > 1:
+            options += [f"x.diagonal(0, *{rng.sample(range(len(shape)), 2)})", "x.flatten(0, 1)", "x.flatten(-2)"]
+        self.apply(rng.choice(options), pair)
+
+    def write(self, pair):
+        target = pair[0]
+        offsets = torch.arange(target.untyped_storage().nbytes() // 8)
+        seen = offsets.as_strided(target.shape, target.stride(), target.storage_offset())
+        if seen.unique().numel() != target.numel():
+            return  # the result of writing through an overlap is not defined
+        writes = ["x.add_(y.clone())", "x.copy_(y.clone())", "x.fill_(1.5)", "x.zero_()", "x.mul_(0.5)", "x.neg_()"]
+        self.apply(self.rng.choice(writes), pair, self.like(target.shape), keep=False)
+
+    def compute(self, pair):
+        rng, shape = self.rng, pair[0].shape
+        # An op that saves a tensor for backward gets a copy, since a later step may write to the original.
+        options = ["x + y", "x - 2 * y", "x.clone() * y.clone()", "torch.where(x > 0.25, x, y)", "x.clone().sin()"]
+        self.apply(rng.choice(options), pair, self.like(shape))
+
+    def reduce(self, pair):
+        rng, rank = self.rng, pair[0].dim()
+        if rank == 0:
+            return
+        dims, keep = rng.sample(range(rank), rng.randint(1, rank)), rng.random() < 0.5
+        options = [f"x.{name}({dims}, keepdim={keep})" for name in ("sum", "sum", "mean")]
+        options += [f"x.detach().amax({dims})", f"x.cumsum({dims[0]})", f"x.flip({dims})"]
+        options += [f"x.softmax({dims[0]}).clone()", f"x.clone().var({dims}, correction=0)"]
+        options += [f"torch.cat([x, 2 * x], {dims[0]})", f"x.detach().norm(dim={dims[0]})"]
+        self.apply(rng.choice(options), pair)
+
+    def multiply(self, pair):
+        if pair[0].dim() > 0:
+            self.apply("x.clone() @ y.clone()", pair, self.new([pair[0].shape[-1], self.rng.randint(1, 6)]))
+
+    def check(self, pair):
+        self.log.append(f"read {list(pair[0].shape)}")
+        torch.testing.assert_close(pair[1].cpu(), pair[0], rtol=1e-9, atol=1e-9)
+
+    def sync(self, pair):
+        self.log.append("sync")
+        plait.sync()
+
+    def drop(self, pair):
+        if len(self.variables) > 2:
+            self.variables = [other for other in self.variables if other is not pair]
+
+    def run(self):
+        steps = [self.view] * 6 + [self.write, self.compute, self.reduce, self.mark] * 3
+        steps += [self.multiply, self.multiply, self.sync, self.check, self.drop]
+        for _ in range(self.rng.randint(4, 24)):
+            self.rng.choice(steps)(self.rng.choice(self.variables[-5:]))
+        outputs = [pair for pair in self.variables if pair[0].requires_grad]
+        if outputs:
+            self.log.append("backward")
+            for side in (0, 1):
+                sum(pair[side].sin().sum() for pair in outputs).backward()
+        for pair in self.variables + [
+            [leaf.grad for leaf in pair] for pair in self.leaves if pair[0].grad is not None
+        ]:
+            self.check(pair)
+
+
+def run_programs(first_seed, count):
+    warnings.simplefilter("ignore")
+    for seed in range(first_seed, first_seed + count):
+        program = Program(seed)
+        try:
+            program.run()
+        except Exception as error:
+            steps = "\n".join(program.log)
+            raise AssertionError(
+                f"seed {seed} on {plait.global_runtime_device_count()} devices:\n{steps}"
+            ) from error
+    return count
+
+
+if __name__ == "__main__":
+    total, first = [int(text) for text in sys.argv[1:]] + [10_000, 0][len(sys.argv) - 1 :]
+    counts = [4, 6, 2, 3, 12]
+    share = math.ceil(total / len(counts))
+    done = sum(in_new_process(n, run_programs, first + i * share, share) for i, n in enumerate(counts))
+    print(f"{done} programs gave the CPU's results.")
