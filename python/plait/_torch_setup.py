@@ -1,10 +1,11 @@
 """What PyTorch's Python side must be told once the device exists."""
 
 import atexit
+from typing import Any
 
 import torch
 
-from plait import _C, _device_module
+from plait import _C, _device_module, _hugging_face
 
 
 def set_up() -> None:
@@ -15,6 +16,8 @@ def set_up() -> None:
     # The fast path of TransformerEncoder makes nested tensors, and its fused ops cannot be split.
     torch.backends.mha.set_fastpath_enabled(False)
     _print_from_the_host()
+    _compile_without_inductor()
+    _hugging_face.set_up()
     atexit.register(_C.finish)
 
 
@@ -31,3 +34,17 @@ def _print_from_the_host() -> None:
         return str(format_values(self.cpu(), indent))
 
     torch._tensor_str._tensor_str = from_the_host
+
+
+def _compile_without_inductor() -> None:
+    """Inductor writes kernels that address memory, which the device has none of. So for a graph on the device,
+    `torch.compile`'s default backend is plait's."""
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    inductor = wrapper.__call__
+
+    def choose(self: Any, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+        from plait._dynamo import backend, uses_the_device
+
+        return backend(graph, inputs) if uses_the_device(graph) else inductor(self, graph, inputs, **options)
+
+    wrapper.__call__ = choose

@@ -4,7 +4,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from plait import _C, _arguments, _placing
 from plait.mesh import Mesh, given_or_global
@@ -122,6 +122,10 @@ class SpmdFullyShardedDataParallel(nn.Module):
                 memo.add(self)
             yield prefix, self
             yield from self.module.named_modules(memo, prefix, remove_duplicate)
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The plain module's."""
+        return self.module.get_buffer(target)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The plain module's."""

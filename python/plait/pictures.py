@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.jupyter import JupyterMixin
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -19,7 +20,7 @@ from plait.sharding import sharding_of
 
 # Beyond these, the middle is left out.
 _MAX_CELLS = 64
-_MAX_GRIDS = 8
+_MAX_GRIDS = 3
 _MAX_LISTED = 8
 _GAP = "..."
 
@@ -63,6 +64,10 @@ def visualize_sharding(
     grid = _C.parse_hlo(text.encode("ascii", "replace"))
     devices = grid.devices or range(runtime.global_runtime_device_count())
     return _Picture(grid.tiles, devices, None, use_color, scale, min_width, max_width, devices_per_host).show()
+
+
+class _Stack(Group, JupyterMixin):
+    """Several tables, which a notebook shows as HTML as it does one."""
 
 
 def _ends(count: int, most: int) -> list[int | None]:
@@ -109,7 +114,7 @@ class _Picture:
         outer = split[:-2]
         count = math.prod(self.tiles[d] for d in outer)
         few = math.prod(self.tiles) <= _MAX_CELLS
-        grids = _ends(count, _MAX_CELLS if few else _MAX_GRIDS // 2)
+        grids = _ends(count, _MAX_CELLS if few else _MAX_GRIDS)
         parts: list[RenderableType] = []
         for number in grids:
             if number is None:
@@ -122,7 +127,7 @@ class _Picture:
                 fixed = "".join(f"; tile {index[d]} of dimension {d}" for d in outer)
                 parts.append(Text(f"rows: dimension {rows}; columns: dimension {columns}{fixed}"))
             parts += self._tables(index, rows, columns, _MAX_CELLS // len(grids), few)
-        picture = parts[0] if len(parts) == 1 else Group(*parts)
+        picture = parts[0] if len(parts) == 1 else _Stack(*parts)
         Console(width=self.max_width).print(picture)
         return picture
 

@@ -138,7 +138,8 @@ at::Tensor reduced(const Groups& groups, const at::Tensor& value, int64_t split_
     // The gradient of any other reduction needs each member's value.
     const at::Tensor all = exchange_in(groups, value.unsqueeze(0), {split_dim < 0 ? -1 : split_dim + 1, 0});
     if (reduction == Reduction::product) {
-      result = all.prod(0);
+      // Not `prod`, whose gradient reads the values to look for zeros.
+      for (const at::Tensor& factor : all.unbind(0)) result = result.defined() ? result.mul(factor) : factor;
     } else {
       result = reduction == Reduction::max ? all.amax(0) : all.amin(0);
     }

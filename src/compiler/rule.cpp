@@ -97,8 +97,17 @@ void RuleBook::lift(const Names& families, const Names& arguments) {
 
 std::optional<Rule> RuleBook::rule_for(const Op& op) const {
   const auto entry = entries_.find(std::string(op.family()));
-  if (entry != entries_.end()) return entry->second.maker(op);
-  return op.node().call->pointwise ? rules::pointwise(op) : std::nullopt;
+  if (entry == entries_.end()) return op.node().call->pointwise ? rules::pointwise(op) : std::nullopt;
+  std::optional<Rule> rule = entry->second.maker(op);
+  // What a tensor held before it was updated in place would count once a device in a pending reduction.
+  for (int slot = 0; rule && slot < std::ssize(op.node().operands); ++slot) {
+    if (!op.node().call->writes(slot)) continue;
+    for (int label = 0; label < std::ssize(rule->labels); ++label) {
+      Split& split = rule->labels[label].split;
+      if (split != Split::by_decomposing && !rule->has_label(slot, label)) split = Split::never;
+    }
+  }
+  return rule;
 }
 
 const Decomposition& RuleBook::decomposition_for(const Op& op) const {

@@ -131,9 +131,19 @@ torch::Library& library(const char* name_space, c10::DispatchKey key) {
   return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
 }
 
+void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, "plait has no sparse, nested or quantized tensors. ", full_name(op),
+      " needs one. Use dense tensors (for nn.Embedding, sparse=False), or stay on the CPU.");
+}
+
 void register_ops() {
   const auto general = [] { return torch::CppFunction::makeFromBoxedFunction<&record_op>(); };
   library("_", c10::DispatchKey::PrivateUse1).fallback(general());
+  for (const auto key : {c10::DispatchKey::SparsePrivateUse1, c10::DispatchKey::SparseCsrPrivateUse1,
+                         c10::DispatchKey::NestedTensorPrivateUse1, c10::DispatchKey::QuantizedPrivateUse1}) {
+    library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+  }
   OpRegistry registry(library("aten", c10::DispatchKey::PrivateUse1));
   for (const auto add : {add_storage_ops, add_content_ops, add_random_ops, add_composite_ops}) add(registry);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {

@@ -8,6 +8,8 @@
 namespace plait {
 namespace {
 
+constexpr int64_t kMaxPartialCuts = 64;
+
 // Never destroyed: tensors, and autograd's threads, outlive static destructors.
 std::atomic<Engine*> engine{nullptr};
 
@@ -67,7 +69,7 @@ void Engine::sync() {
   for (const auto& [parameter, gradient] : pairs) recorder.place_gradient(parameter, gradient);
   recorder.keep_updated_tensors_in_place();
   ++epoch_;
-  uploaded_bytes_ = 0;
+  uploaded_bytes_ = partial_cuts_ = 0;
   too_long_ = false;
   launch(nullptr);
 }
@@ -83,8 +85,9 @@ void Engine::materialize(const at::Tensor& tensor) {
   raise_if_failed();
   const LazyPtr& value = cell_of(tensor).content().value;
   while (value && value->is_pending()) {
-    // Models test their masks in the middle of a step. That should not cut the step in two.
-    if (!value->from_parameter) {
+    // Models test their masks in the middle of a step. That should not cut the step in two. But only a full cut
+    // lets go of what was overwritten, so a loop must not go on with partial ones for ever.
+    if (!value->from_parameter && cell_of(tensor).written_in != epoch_ && ++partial_cuts_ <= kMaxPartialCuts) {
       launch(value.get());
       PLAIT_ASSERT(!value->is_pending());
     } else {

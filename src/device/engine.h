@@ -66,6 +66,8 @@ class Engine {
   uint64_t serial_ = 0;
   // Counts the full cuts.
   std::atomic<uint64_t> epoch_{1};
+  // Since the last of them.
+  int64_t partial_cuts_ = 0;
   int64_t uploaded_bytes_ = 0;
   std::atomic<bool> too_long_{false};
   // The annotated parameters.

@@ -2,12 +2,18 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include <bit>
+#include <mutex>
+
 #include "ir/view.h"
 #include "runtime/dtype.h"
 #include "runtime/memory_pool.h"
 
 namespace plait {
 namespace {
+
+std::mutex cells_mutex;
+Cell* newest_cell = nullptr;
 
 void drop_cell(void* cell) {
   if (!in_forked_child()) c10::intrusive_ptr<Cell>::reclaim(static_cast<Cell*>(cell));
@@ -35,6 +41,26 @@ void Lazy::rethrow_if_failed() const {
   if (buffer && buffer->error) std::rethrow_exception(buffer->error);
 }
 
+Cell::Cell() {
+  const std::scoped_lock lock(cells_mutex);
+  older_ = std::exchange(newest_cell, this);
+  if (older_ != nullptr) older_->newer_ = this;
+}
+
+Cell::~Cell() {
+  set({});
+  const std::scoped_lock lock(cells_mutex);
+  if (older_ != nullptr) older_->newer_ = newer_;
+  (newer_ != nullptr ? newer_->older_ : newest_cell) = older_;
+}
+
+Cell* Cell::at_address(const void* address) {
+  const std::scoped_lock lock(cells_mutex);
+  Cell* cell = newest_cell;
+  while (cell != nullptr && cell->address != address) cell = cell->older_;
+  return cell;
+}
+
 void Cell::set(Content content) {
   set_value(std::move(content.value));
   content_.layout = std::move(content.layout);
@@ -47,10 +73,17 @@ void Cell::set_value(LazyPtr value) {
   content_.value = std::move(value);
 }
 
-bool is_plait(const at::Tensor& tensor) { return tensor.defined() && tensor.is_privateuseone(); }
+bool is_plait(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_privateuseone()) return false;
+  TORCH_CHECK_NOT_IMPLEMENTED(tensor.has_storage() || tensor.layout() == c10::kStrided,
+                              "plait has no sparse tensors. Use to_dense().");
+  return true;
+}
 
 Cell& cell_of(const c10::Storage& storage) {
   Cell* cell = storage.data_ptr().cast_context<Cell>(&drop_cell);
+  // pickle reads and writes a storage through a tensor that it makes from the bare address.
+  if (cell == nullptr && storage.data() != nullptr) cell = Cell::at_address(storage.data());
   TORCH_CHECK(cell != nullptr,
               "plait: this tensor was made from a raw address, but tensors on the plait device have no memory that "
               "other code can reach. Move the data with .cpu() and .to('plait') instead.");
@@ -61,9 +94,9 @@ c10::DataPtr allocate_cell(size_t bytes, c10::intrusive_ptr<Cell> cell) {
   // No processor maps these addresses, so a stray read faults instead of giving wrong numbers.
   static std::atomic<uint64_t> next{0};
   const uint64_t address = (uint64_t{1} << 62) + next.fetch_add(bytes / 64 * 64 + 64) % (uint64_t{1} << 61);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return {
-      bytes == 0 ? nullptr : reinterpret_cast<void*>(address), cell.release(), &drop_cell, {c10::kPrivateUse1, 0}};
+  void* data = bytes == 0 ? nullptr : std::bit_cast<void*>(address);
+  cell->address = data;
+  return {data, cell.release(), &drop_cell, {c10::kPrivateUse1, 0}};
 }
 
 at::Tensor new_tensor(const LayoutPtr& layout, LazyPtr value) {

@@ -42,6 +42,8 @@ struct Lazy {
   bool parameter = false;
   bool from_parameter = false;
   bool per_device = false;
+  // The least and greatest element of integers that came from the host, so that a bad id is refused at the call.
+  std::optional<std::pair<int64_t, int64_t>> extremes;
   // The cells whose content it is. Only values that something holds are computed.
   std::atomic<int> holders{0};
 
@@ -70,7 +72,12 @@ struct Content {
 
 class Cell final : public c10::intrusive_ptr_target {
  public:
-  ~Cell() override { set({}); }
+  Cell();
+  ~Cell() override;
+  Cell(const Cell&) = delete;
+  Cell& operator=(const Cell&) = delete;
+  // Searches all the cells. Null if none has that address.
+  static Cell* at_address(const void* address);
   void release_resources() override { set({}); }
 
   const Content& content() const { return content_; }
@@ -85,9 +92,13 @@ class Cell final : public c10::intrusive_ptr_target {
   // The tape's epoch at the last write, and the last cut that has seen the cell.
   std::atomic<uint64_t> written_in{0};
   uint64_t stamp = 0;
+  std::atomic<const void*> address{nullptr};
 
  private:
   Content content_;
+  // The living cells form a list.
+  Cell* older_ = nullptr;
+  Cell* newer_ = nullptr;
 };
 
 bool is_plait(const at::Tensor& tensor);

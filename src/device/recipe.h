@@ -3,9 +3,12 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
+#include <array>
 #include <optional>
 
 #include "device/lazy.h"
+#include "ir/ops.h"
 
 namespace plait {
 
@@ -15,6 +18,9 @@ struct Recipe {
   // Null for an ATen op that cannot be recorded with these arguments.
   CallPtr call;
   std::vector<LayoutPtr> results;
+
+  // The result has just its operand's elements, as in a reshape.
+  bool keeps_elements = false;
 
   // For a constraint.
   PlacementPtr placement;
@@ -49,6 +55,9 @@ class RecipeCache {
     if (const RecipePtr* known = find(key_)) return *known;
     Recipe recipe{0, nullptr, {contiguous_layout(result)}};
     recipe.call = std::make_shared<Call>(make(recipe));
+    recipe.keeps_elements =
+        std::ranges::count(std::array{ops::kReshape, ops::kPermute, ops::kExpand, ops::kConstrain},
+                           recipe.call->op) > 0;
     return insert(key_, std::move(recipe));
   }
 

@@ -114,8 +114,24 @@ void resize_out_arguments(const Recipe& recipe, Arguments arguments) {
   }
 }
 
+// Ids that came from the host can be checked now. Python then stops where it would on the CPU, before an optimizer
+// has counted the step or made state from its gradients.
+void check_known_ids(const OpTraits& traits, const Lazies& operands, Arguments arguments) {
+  if (operands.size() < 2 || !operands[1]->extremes) return;
+  const auto [least, greatest] = *operands[1]->extremes;
+  const Shape& shape = operands[0]->type->shape;
+  if (traits.family == "embedding") {
+    TORCH_CHECK_INDEX(least >= 0 && greatest < shape[0], "index out of range in self");
+  } else if (traits.family == "nll_loss_forward") {
+    for (const int64_t id : {least, greatest}) {
+      TORCH_CHECK_INDEX((id >= 0 && id < shape.back()) || id == arguments[4].toInt(), "Target ", id,
+                        " is out of bounds.");
+    }
+  }
+}
+
 // Gives a tensor for each result that is not written to an argument.
-Tensors record(const RecipePtr& recipe, Arguments arguments, HostValues host) {
+Tensors record(const OpTraits& traits, const RecipePtr& recipe, Arguments arguments, HostValues host) {
   const std::vector<Argument>& formals = recipe->call->arguments;
   Recorder recorder;
   Lazies operands;
@@ -128,6 +144,7 @@ Tensors record(const RecipePtr& recipe, Arguments arguments, HostValues host) {
       operands.push_back(is_plait(tensor) ? recorder.read(tensor) : recorder.upload(host.uploads[next_upload++]));
     });
   }
+  check_known_ids(traits, operands, arguments);
   Lazies results = recorder.append(recipe, std::move(operands), std::move(host.scalars));
   for (size_t i = 0; i < arguments.size(); ++i) {
     int result = formals[i].written_result;
@@ -173,7 +190,7 @@ void record_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   HostValues host(traits, *recipe->call, arguments);
   resize_out_arguments(*recipe, arguments);
-  Tensors results = record(recipe, arguments, std::move(host));
+  Tensors results = record(traits, recipe, arguments, std::move(host));
   for (size_t i = 0; i < count; ++i) {
     const int result = recipe->call->arguments[i].written_result;
     if (result >= 0 && arguments[i].isTensor()) results[result] = arguments[i].toTensor();

@@ -1,6 +1,7 @@
 #include "device/recorder.h"
 
 #include <algorithm>
+#include <span>
 
 #include "ir/ops.h"
 #include "ir/view.h"
@@ -61,6 +62,7 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
     result.parameter = recipe->parameter;
     result.from_parameter = from_parameter || recipe->parameter;
     result.per_device = recipe->per_device.value_or(per_device);
+    if (recipe->keeps_elements) result.extremes = operands[0]->extremes;
   }
   std::vector<Entry>& entries = engine_.tape_.entries;
   if (entries.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) engine_.too_long_ = true;
@@ -72,6 +74,11 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
 
 LazyPtr Recorder::upload(at::Tensor snapshot) {
   auto value = std::make_shared<Lazy>(std::make_shared<TensorType>(type_of(snapshot)));
+  if (snapshot.scalar_type() == at::kLong && snapshot.numel() > 0 && snapshot.is_contiguous()) {
+    const auto [least, greatest] =
+        std::ranges::minmax(std::span(snapshot.const_data_ptr<int64_t>(), snapshot.numel()));
+    value->extremes = {least, greatest};
+  }
   value->host = std::move(snapshot);
   return value;
 }
@@ -198,8 +205,8 @@ void Recorder::store(Cell& cell, LazyPtr value) {
     if (engine_.tape_.writes.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) {
       engine_.too_long_ = true;
     }
+    cell.written_in = engine_.epoch_.load();
   }
-  cell.written_in = engine_.epoch_.load();
   cell.set_value(std::move(value));
 }
 

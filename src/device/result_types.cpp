@@ -54,6 +54,10 @@ at::Tensor NamedArguments::tensor(const std::string& name) const {
 std::optional<Stack> result_types(const c10::OperatorHandle& op, const std::string& family,
                                   const NamedArguments& arguments) {
   if (family == "_grouped_mm") return grouped_mm(arguments);
+  // These have no Meta kernel.
+  if (family == "_fused_sgd" || family == "_fused_adagrad" || family == "_cummax_helper" || family == "_cummin_helper") return Stack{};
+  if (family == "_amp_update_scale") return Stack{arguments["self"]};
+  if (family == "_logcumsumexp" && arguments["out"].isNone()) return Stack{arguments.tensor("self").contiguous()};
   Stack returns = arguments.all();
   try {
     op.callBoxed(returns);

@@ -76,6 +76,7 @@ void copy(const at::Tensor& target, const at::Tensor& source) {
   TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
   TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "output with shape ", target.sizes(),
               " doesn't match the broadcast shape ", at::infer_size(source.sizes(), target.sizes()));
+  TORCH_CHECK_NOT_IMPLEMENTED(source.layout() == c10::kStrided, "plait has no sparse tensors. Use to_dense().");
   if (target.numel() == 0 || target.is_meta()) return;
   const HostScope scope;
   if (!is_plait(target)) return download(target, source);

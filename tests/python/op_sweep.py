@@ -57,7 +57,7 @@ def _is_random(op, sample):
     return sample.kwargs.get("dropout_p", 0) > 0
 
 
-def _prepare(op, sample, mesh, rng):
+def _prepare(op, sample, mesh, rng, dtype=torch.float32):
     """The sample's arguments as new leaves, on the device if there is a mesh."""
 
     def convert(value):
@@ -65,7 +65,7 @@ def _prepare(op, sample, mesh, rng):
             return plait.device() if mesh else value
         if not isinstance(value, torch.Tensor):
             return value
-        copy = value.detach().clone()
+        copy = value.detach().to(dtype if value.dtype == torch.float32 else value.dtype, copy=True)
         if mesh and not (
             op.name == "tensor_split" and not value.is_floating_point()
         ):  # it wants indices on the CPU
@@ -83,22 +83,27 @@ def _run(op, args, kwargs):
     inputs = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.requires_grad]
     generator = torch.Generator().manual_seed(0)
     differentiable = [t for t in outputs if isinstance(t, torch.Tensor) and t.requires_grad]
-    weights = [torch.rand(t.shape, dtype=t.dtype, generator=generator).to(t.device) for t in differentiable]
+    weights = [torch.rand(t.shape, generator=generator).to(t.device, t.dtype) for t in differentiable]
     if differentiable:
         outputs += torch.autograd.grad(differentiable, inputs, weights, allow_unused=True)
     return [value.detach().cpu() if isinstance(value, torch.Tensor) else value for value in outputs]
 
 
-def _compare(actual, expected):
+def _compare(actual, expected, in_float64):
     assert len(actual) == len(expected)
-    for ours, theirs in zip(actual, expected, strict=True):
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs, f"{ours} is not {theirs}"
         elif theirs.is_floating_point() or theirs.is_complex():
             # A sum in another order is off by a fraction of its largest term, which the largest result stands for.
             finite = theirs[theirs.isfinite()].abs()
             scale = max(float(finite.max()) if finite.numel() else 0, 1)
-            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5 * scale, equal_nan=True)
+            tolerances = {"rtol": 1e-4, "atol": 2e-5 * scale, "equal_nan": True}
+            try:
+                torch.testing.assert_close(ours, theirs, **tolerances)
+            except AssertionError:
+                # Where float32 cancels, the CPU's own result may be the one that is off.
+                torch.testing.assert_close(ours, in_float64()[index].to(theirs.dtype), **tolerances)
         else:
             torch.testing.assert_close(ours, theirs)
 
@@ -119,14 +124,14 @@ def check_entry(name, seed, most_samples):
     for sample, mesh in itertools.product(samples, meshes):
         try:
             expected = _run(op, *_prepare(op, sample, None, rng))
-        except (RuntimeError, TypeError):
-            continue  # the sample needs its original storage, or the op has no gradient for it
+        except (RuntimeError, TypeError, AssertionError):
+            continue  # the sample needs its original storage or CUDA, or the op has no gradient for it
         try:
             actual = _run(op, *_prepare(op, sample, mesh, rng))
         except Exception as error:
             return "wrong" if "plait has a bug" in str(error) else "unsupported", str(error)
         try:
-            _compare(actual, expected)
+            _compare(actual, expected, lambda: _run(op, *_prepare(op, sample, None, rng, torch.float64)))  # noqa: B023
         except AssertionError as error:
             return "wrong", f"{sample.summary()}: {error}"
         compared += 1

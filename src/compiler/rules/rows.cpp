@@ -27,7 +27,8 @@ namespace {
 RuleMaker along_argument(const std::string& name) {
   return [=](const Op& op) -> std::optional<Rule> {
     const Shape dims = op.dims(name, op.slot(0).rank());
-    if (dims.empty() && op.slot(0).rank() > 0) return std::nullopt;  // the op flattens its input
+    // Without dimensions, `roll` works on the flattened tensor.
+    if (dims.empty() && op.family() == "roll") return std::nullopt;
     return along(op, dims);
   };
 }
@@ -38,6 +39,19 @@ RuleMaker before_last(int64_t count) {
     const int64_t rank = op.slot(0).rank();
     Rule rule = along(op, other_dims(iota(std::max<int64_t>(rank - count, 0)), rank));
     if (op.has("input_size")) rule.localize("input_size", op.result());
+    return rule;
+  };
+}
+
+// The same for ops whose tensors differ in rank, and which may refuse their data.
+RuleMaker batch_before_last(int64_t count) {
+  return [=](const Op& op) -> std::optional<Rule> {
+    Rule rule(op);
+    rule.may_fail = true;
+    std::vector<Slot> tensors = op.operands_and_results();
+    // Results that were not asked for are empty.
+    std::erase_if(tensors, [](const Slot& tensor) { return tensor.type.shape == Shape{0}; });
+    for (int64_t d = 0; d < op.slot(0).rank() - count; ++d) rule.tie(sites_at(tensors, d));
     return rule;
   };
 }
@@ -57,10 +71,15 @@ void add_spatial(RuleBook& book, const RuleBook::Names& patterns) {
 
 void add_rows(RuleBook& book) {
   book.add({"cumsum", "cumprod", "_logcumsumexp", "_cummax_helper", "_cummin_helper", "sort", "topk", "glu",
-            "glu_backward", "_fft_c2c", "_fft_r2c", "_fft_c2r"},
+            "glu_backward", "narrow_copy", "linalg_cross", "_fft_c2c", "_fft_r2c", "_fft_c2r"},
            along_argument("dim"));
   book.add({"flip", "roll"}, along_argument("dims"));
   book.add({"tril", "triu"}, before_last(2));
+  book.add({"linalg_cholesky_ex", "linalg_inv_ex", "linalg_lu_factor_ex", "linalg_lu", "linalg_qr", "_linalg_svd", "_linalg_eigh",
+            "_linalg_det", "_linalg_slogdet", "linalg_matrix_exp", "cholesky_inverse", "max_unpool2d"}, batch_before_last(2));
+  book.add({"max_unpool3d"}, batch_before_last(3));
+  book.add({"grid_sampler_2d", "grid_sampler_2d_backward"}, batch_before_last(3));
+  book.add({"grid_sampler_3d", "grid_sampler_3d_backward"}, batch_before_last(4));
   book.add({"pixel_shuffle", "pixel_unshuffle"}, before_last(3));
 
   add_spatial(book, {"avg_pool#d", "max_pool#d_with_indices", "_adaptive_avg_pool#d", "adaptive_max_pool#d",

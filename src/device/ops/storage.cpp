@@ -18,9 +18,10 @@ namespace plait {
 namespace {
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<c10::ScalarType> dtype,
-                         std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
+                         std::optional<c10::Layout> layout, std::optional<c10::Device> device,
                          std::optional<bool> /*pin_memory*/) {
   Engine::get();  // refuses a forked child
+  TORCH_CHECK_NOT_IMPLEMENTED(layout.value_or(c10::kStrided) == c10::kStrided, "plait has no sparse tensors.");
   TORCH_CHECK_VALUE(!device || device->index() <= 0, "plait has one PyTorch device, plait:0, which stands for all ",
                     "the devices of the mesh, but got ", *device, ". Use plait.device().");
   return new_empty_tensor(sizes, strides, c10::dtype_or_default(dtype));
