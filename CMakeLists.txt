@@ -40,10 +40,16 @@ plait_library(plait_compiler STATIC sharding ir compiler)
 if(PLAIT_WITH_TORCH)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(Threads REQUIRED)
+  find_package(OpenMP REQUIRED)
   include(cmake/torch.cmake)
 
   plait_library(plait_runtime STATIC runtime)
-  target_link_libraries(plait_runtime PUBLIC plait_compiler torch_cpu Threads::Threads)
+  target_link_libraries(plait_runtime PUBLIC plait_compiler torch_cpu Threads::Threads OpenMP::OpenMP_CXX)
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    set_property(SOURCE src/runtime/vector/avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
+    set_property(SOURCE src/runtime/vector/avx512.cpp
+      PROPERTY COMPILE_OPTIONS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
 
   plait_library(plait_device STATIC device api)
   target_link_libraries(plait_device PUBLIC plait_runtime)

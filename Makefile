@@ -9,7 +9,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build
 CXX_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test lint format bench clean
+.PHONY: build build-tests demo test lint format bench ops random-programs sanitize fuzz clean
 
 $(BIN)/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,7 +24,6 @@ demo: build
 	$(BIN)/python examples/write_corpus.py
 	$(BIN)/plait train examples/demo.toml
 
-.PHONY: build-tests
 build-tests: build
 	tests/cpp/get_googletest.sh
 	cmake -S . -B build -DPLAIT_TESTS=ON > /dev/null
@@ -35,20 +34,39 @@ test: build-tests
 	$(BIN)/pytest
 
 lint: build-tests
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check
 	ruff check
 	mypy
-	echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 4 -P $(JOBS) clang-tidy --quiet -p build
+	@echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 4 -P $(JOBS) clang-tidy --quiet -p build
 
 format: $(BIN)/.ready
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 	ruff check --fix-only --quiet
 	ruff format --quiet
 
 bench: $(BIN)/.ready
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# The long forms of checks that `make test` runs a slice of.
+ops: build
+	$(BIN)/python tests/python/op_sweep.py
+
+random-programs: build
+	$(BIN)/python tests/python/random_programs.py
+
+sanitize: build
+	tests/cpp/get_googletest.sh
+	tests/cpp/sanitize.sh
+
+# Needs clang with libFuzzer (on Debian: clang and libclang-rt-dev).
+FUZZ_SECONDS ?= 60
+fuzz:
+	mkdir -p build/fuzz
+	clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Isrc -o build/fuzzer \
+	  tests/cpp/fuzz/hlo_parser.cpp src/sharding/hlo_parser.cpp src/sharding/axis.cpp
+	build/fuzzer build/fuzz -dict=tests/cpp/fuzz/hlo_parser.dict -timeout=2 -max_total_time=$(FUZZ_SECONDS)
 
 clean:
 	rm -rf build

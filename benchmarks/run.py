@@ -51,7 +51,7 @@ def race(workload: str, names: Sequence[str], rounds: int) -> dict[str, float]:
         reference = contenders[names[0]].losses[last]
         for name, contender in contenders.items():
             print(
-                f"{workload}, {name}: {contender.median() * 1e3:.1f} ms; the first step {contender.seconds[0]:.2f} s; "
+                f"{workload}, {name}: {contender.median() * 1e3:.1f} ms; first step {contender.seconds[0]:.2f} s; "
                 f"{contender.resident_bytes() / 2**20:.0f} MiB resident; loss {contender.losses[last]:.5f}",
                 flush=True,
             )

@@ -50,7 +50,7 @@ def spec(value: Any, caller: str) -> list[list[Axis]]:
     if not isinstance(value, tuple | list):
         example = (value,) if isinstance(value, str | int) else ("fsdp", None)
         raise TypeError(
-            f"{caller}: a partition spec is a tuple with one entry a dimension, such as {example!r}, but got {value!r}."
+            f"{caller}: a spec is a tuple with one entry a dimension, such as {example!r}, but got {value!r}."
         )
     what = f"{caller}: each entry of the spec {tuple(value)!r} that is not None"
     return [[] if entry is None else axes(entry, what) for entry in value]

@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 _MODULE = "transformers.trainer"
-_REFUSAL = """The model is on the plait device, but the Trainer would move it to {device}. Call plait.use_spmd before
-making the TrainingArguments, and leave use_cpu off. Or write the loop yourself:
+_REFUSAL = """The model is on the plait device, but the Trainer would move it to {device}. Call plait.use_spmd
+before making the TrainingArguments, and leave use_cpu off. Or write the loop yourself:
 
     optimizer = torch.optim.AdamW(model.parameters())
     for batch in plait.MpDeviceLoader(loader, plait.device()):

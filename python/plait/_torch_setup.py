@@ -4,14 +4,15 @@ import atexit
 from typing import Any
 
 import torch
+from torch.utils import backend_registration
 
 from plait import _C, _device_module, _hugging_face
 
 
 def set_up() -> None:
-    torch.utils.rename_privateuse1_backend("plait")
+    backend_registration.rename_privateuse1_backend("plait")
     torch._register_device_module("plait", _device_module)
-    torch.utils.generate_methods_for_privateuse1_backend()
+    backend_registration.generate_methods_for_privateuse1_backend()
     torch.set_autocast_dtype("plait", torch.bfloat16)
     # The fast path of TransformerEncoder makes nested tensors, and its fused ops cannot be split.
     torch.backends.mha.set_fastpath_enabled(False)
@@ -24,7 +25,7 @@ def set_up() -> None:
 def _print_from_the_host() -> None:
     """PyTorch formats a tensor with dozens of small ops. It copies lazy tensors to the CPU first, but only those
     of the devices that it knows by name."""
-    format_values = torch._tensor_str._tensor_str
+    format_values: Any = torch._tensor_str._tensor_str
 
     def from_the_host(self: torch.Tensor, indent: int) -> str:
         if self.device.type != "plait":

@@ -71,7 +71,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
         self._data_axes = data_axes
         self._shard_output = shard_output
         self._load_prefix = ""
-        self.register_load_state_dict_post_hook(SpmdFullyShardedDataParallel._report_plain_keys)
+        self.register_load_state_dict_post_hook(type(self)._report_plain_keys)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module, with its unannotated inputs and its outputs split over the data axes."""

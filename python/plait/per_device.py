@@ -150,9 +150,7 @@ def _collective(caller: str, run: Callable[[Tensor], Tensor], value: Any, output
         return results if several else results[0]
     targets = output if isinstance(output, tuple | list) else [output]
     if isinstance(output, tuple | list) != several or len(targets) != len(results):
-        raise ValueError(
-            f"{caller}: output must be {f'a list of {len(results)} tensors' if several else 'a tensor'}."
-        )
+        raise ValueError(f"{caller}: output must be {f'a list of {len(results)}' if several else 'a tensor'}.")
     for target, result in zip(targets, results, strict=True):
         _arguments.instance(target, Tensor, f"{caller}: output")
         if (target.shape, target.dtype, target.device) != (result.shape, result.dtype, result.device):
@@ -178,7 +176,7 @@ def all_gather(
     pin_layout: bool = True,
 ) -> list[Tensor]: ...
 def all_gather(value: Any, dim: int = 0, groups: Groups = None, output: Any = None, pin_layout: bool = True) -> Any:
-    """Joins the group's tensors along `dim`, in the group's order. Fills and returns `output` if it is given."""
+    """Joins the group's tensors along `dim`, in the group's order. Fills and returns `output` if given."""
     arguments = _arguments.integer(dim, "all_gather: dim"), _groups(groups, "all_gather")
     return _collective("all_gather", lambda t: _C.all_gather(t, *arguments), value, output)
 
@@ -238,7 +236,7 @@ def all_to_all(
     groups: Groups = None,
     pin_layout: bool = True,
 ) -> Any:
-    """Sends part i along `split_dimension` to the group's member i, and joins what arrives along `concat_dimension`.
+    """Sends part i along `split_dimension` to member i, and joins what arrives along `concat_dimension`.
 
     `split_count` is the size of a group.
     """
@@ -260,5 +258,5 @@ def collective_permute(value: Tensor | Sequence[Tensor], pairs: Sequence[Sequenc
 
 
 def axis_index(axis: Axis | Sequence[Axis]) -> Tensor:
-    """Each device's index along an axis, or along several taken as one, as a per-device int64 without dimensions."""
+    """Each device's index along an axis, or along several taken as one, as a per-device int64 scalar."""
     return _C.axis_index(_mesh("axis_index")._engine, _arguments.axes(axis, "axis_index: axis"))

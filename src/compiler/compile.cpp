@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "compiler/decompose.h"
+#include "compiler/fuse.h"
 #include "compiler/partition.h"
 #include "compiler/simplify.h"
 
@@ -26,7 +27,7 @@ Graph compile(Graph graph) {
     graph = checked("decomposed", simplify(std::move(*simpler)));
     layouts = propagate(graph);
   }
-  return checked("partitioned", partition(graph, layouts));
+  return checked("fused", fuse(checked("partitioned", partition(graph, layouts))));
 }
 
 }  // namespace plait

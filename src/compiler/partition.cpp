@@ -152,6 +152,14 @@ class Partitioner {
     return local;
   }
 
+  // In place, or through `out=`.
+  bool updates_parameter(const Node& node) const {
+    const auto is_parameter = [&](ValueId id) { return graph_.values[id].parameter; };
+    const auto is_written = [](const Argument& argument) { return argument.written_result >= 0; };
+    return std::ranges::any_of(node.call->arguments, is_written) && !node.operands.empty() &&
+           is_parameter(node.operands[0]) && graph_.type(node.operands[0]) == graph_.type(node.results[0]);
+  }
+
   void add_node() {
     const Node& source = graph_.nodes[at_];
     const OpLayout& layout = layouts_.ops[at_];
@@ -166,6 +174,7 @@ class Partitioner {
 
     Node node{local_call(source.call, layout), {}, {}, source.first_scalar, source.origin, source.location};
     node.may_fail = !layout.rule || layout.rule->may_fail;
+    node.updates_parameter = updates_parameter(source);
     const Axes carried = carried_sum(needs);
     for (size_t i = 0; i < needs.size(); ++i) {
       const ValueId operand = source.operands[i];

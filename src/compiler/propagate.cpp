@@ -13,9 +13,17 @@ enum class Phase : uint8_t { batch, parameters, rest };
 class Propagator {
  public:
   explicit Propagator(const Graph& graph)
-      : graph_(graph), neighbours_(users_of(graph)), weight_(graph.values.size()), dirty_(graph.nodes.size()) {
+      : graph_(graph),
+        neighbours_(users_of(graph)),
+        weight_(graph.values.size()),
+        constant_(graph.values.size()),
+        dirty_(graph.nodes.size()) {
     for (const Value& value : graph.values) out_.values.push_back(Sharding::replicated(value.type.rank()));
-    for (const ValueId input : graph.inputs) weight_[input] = graph.values[input].parameter;
+    for (const ValueId id : graph.inputs) {
+      const Value& input = graph.values[id];
+      weight_[id] = input.parameter;
+      constant_[id] = !input.parameter && !(input.placement && input.placement->sharding.is_tiled());
+    }
     for (int n = 0; n < std::ssize(graph.nodes); ++n) add_node(n);
   }
 
@@ -43,13 +51,16 @@ class Propagator {
 
   void add_node(int n) {
     const Node& node = graph_.nodes[n];
-    const bool of_weights = !node.operands.empty() && std::ranges::all_of(node.operands, [&](ValueId id) {
-      return static_cast<bool>(weight_[id]);
-    });
+    const auto all_are = [&](const std::vector<bool>& kind) {
+      return std::ranges::all_of(node.operands, [&](ValueId id) { return kind[id]; });
+    };
+    const bool of_weights = !node.operands.empty() && all_are(weight_);
+    const bool of_constants = all_are(constant_);
     bool per_device = node.is(ops::kFromPerDevice);
     for (const ValueId result : node.results) {
       neighbours_[result].push_back(n);
       weight_[result] = of_weights || graph_.values[result].parameter;
+      constant_[result] = of_constants && !graph_.values[result].placement;
       per_device |= graph_.values[result].per_device;
     }
     OpLayout& layout = out_.ops.emplace_back();
@@ -58,7 +69,10 @@ class Propagator {
 
     // In a conflict a weight wins, and then the tensor that would cost most to move.
     std::vector<int>& order = slot_orders_.emplace_back();
-    for (int slot = 0; slot < std::ssize(node.operands) + std::ssize(node.results); ++slot) order.push_back(slot);
+    for (int slot = 0; slot < std::ssize(node.operands) + std::ssize(node.results); ++slot) {
+      // A constant could only repeat what another of its users wants.
+      if (slot >= std::ssize(node.operands) || !constant_[node.operands[slot]]) order.push_back(slot);
+    }
     if (node.is(ops::kConstrain)) {
       order = is_closed(node.results[0]) ? std::vector{1} : std::vector{1, 0};
       return;
@@ -187,23 +201,12 @@ class Propagator {
     return changed;
   }
 
-  // Masks and positions come from nothing that is split. Where their users disagree, making them whole on
-  // every device is cheaper than making them split and gathering them.
+  // Where a constant's users disagree, making it whole on every device is cheaper than gathering it.
   void keep_constants_whole() {
-    std::vector<bool> constant(graph_.values.size());
-    for (const ValueId id : graph_.inputs) {
-      const Value& input = graph_.values[id];
-      constant[id] = !input.parameter && !(input.placement && input.placement->sharding.is_tiled());
-    }
-    for (const Node& node : graph_.nodes) {
-      const bool from_constants =
-          std::ranges::all_of(node.operands, [&](ValueId id) { return static_cast<bool>(constant[id]); });
-      for (const ValueId id : node.results) constant[id] = from_constants && !graph_.values[id].placement;
-    }
     for (int n = static_cast<int>(graph_.nodes.size()) - 1; n >= 0; --n) {
       const Node& node = graph_.nodes[n];
       OpLayout& layout = out_.ops[n];
-      if (layout.axes.empty() || node.results.empty() || !constant[node.results[0]] || serves_its_users(n))
+      if (layout.axes.empty() || node.results.empty() || !constant_[node.results[0]] || serves_its_users(n))
         continue;
       layout.axes.clear();
       std::ranges::fill(layout.tilings, Tiling{});
@@ -232,6 +235,8 @@ class Propagator {
   std::vector<std::vector<int>> neighbours_;
   // Whether a value is a parameter, or is made of parameters alone.
   std::vector<bool> weight_;
+  // Whether it comes from no parameter and nothing that is split, as masks and positions do.
+  std::vector<bool> constant_;
   std::vector<bool> dirty_;
   std::vector<std::vector<int>> slot_orders_;
   std::unordered_map<const Call*, std::shared_ptr<const Rule>> rules_;

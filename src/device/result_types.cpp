@@ -55,7 +55,9 @@ std::optional<Stack> result_types(const c10::OperatorHandle& op, const std::stri
                                   const NamedArguments& arguments) {
   if (family == "_grouped_mm") return grouped_mm(arguments);
   // These have no Meta kernel.
-  if (family == "_fused_sgd" || family == "_fused_adagrad" || family == "_cummax_helper" || family == "_cummin_helper") return Stack{};
+  if (family == "_fused_sgd" || family == "_fused_adagrad" || family == "_cummax_helper" ||
+      family == "_cummin_helper")
+    return Stack{};
   if (family == "_amp_update_scale") return Stack{arguments["self"]};
   if (family == "_logcumsumexp" && arguments["out"].isNone()) return Stack{arguments.tensor("self").contiguous()};
   Stack returns = arguments.all();

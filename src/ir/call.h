@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "ir/formula.h"
 #include "ir/type.h"
 #include "sharding/sharding.h"
 
@@ -35,7 +36,8 @@ struct LocalSizes {
 };
 
 using Attribute = std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, Shape,
-                               std::vector<double>, DType, Operand, Operands, Lifted, Fresh, LocalSizes>;
+                               std::vector<double>, DType, Operand, Operands, Lifted, Fresh, LocalSizes,
+                               std::shared_ptr<const Formula>>;
 
 struct Argument {
   std::string name;

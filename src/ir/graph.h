@@ -48,9 +48,11 @@ struct Node {
   int origin = -1;
   Location location = Location::unknown;
 
-  // Filled in by the partitioner: the op can refuse its data; it runs on gathered operands for want of a rule.
+  // Filled in by the partitioner: the op can refuse its data; it runs on gathered operands for want of a rule;
+  // it turns a parameter into its next value.
   bool may_fail = false;
   bool gathered = false;
+  bool updates_parameter = false;
 
   bool is(const char* op) const { return call->op == op; }
 };

@@ -28,6 +28,9 @@ inline constexpr const char* kArange = "plait::arange";
 // (distribution, seed, call, a, b): each element depends on its global index alone.
 inline constexpr const char* kRandom = "plait::random";
 
+// (inputs, formula): made by the fusion pass.
+inline constexpr const char* kFused = "plait::fused";
+
 // (self): the result has a placement.
 inline constexpr const char* kConstrain = "plait::constrain";
 // (self, kind): made by the partitioner, between the shardings of its operand and its result.

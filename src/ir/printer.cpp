@@ -28,6 +28,7 @@ struct AttributePrinter {
   std::string operator()(Lifted scalar) const { return concat("$", node.first_scalar + scalar.index); }
   std::string operator()(Fresh /*unused*/) const { return "new"; }
   std::string operator()(const LocalSizes& local) const { return concat("local", bracketed(local.sizes)); }
+  std::string operator()(const std::shared_ptr<const Formula>& formula) const { return to_string(*formula); }
   std::string operator()(const auto& number_or_text) const { return concat(number_or_text); }
 };
 

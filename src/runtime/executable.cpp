@@ -66,16 +66,6 @@ void mark_last_uses(const Graph& program, std::vector<Step>& steps) {
   }
 }
 
-size_t first_write_to_a_parameter(const Graph& program) {
-  for (size_t n = 0; n < program.nodes.size(); ++n) {
-    const Node& node = program.nodes[n];
-    for (int i = 0; i < std::ssize(node.operands); ++i) {
-      if (program.values[node.operands[i]].parameter && node.call->writes(i)) return n;
-    }
-  }
-  return program.nodes.size();
-}
-
 }  // namespace
 
 void Counts::add(const Counts& other) {
@@ -107,7 +97,8 @@ Executable::Executable(Graph compiled, int64_t device_count) : program(std::move
     }
   }
   mark_last_uses(program, steps);
-  first_commit_point = std::max(commit_point, first_write_to_a_parameter(program));
+  const auto first_update = std::ranges::find_if(program.nodes, &Node::updates_parameter);
+  first_commit_point = std::max<size_t>(commit_point, first_update - program.nodes.begin());
 }
 
 }  // namespace plait

@@ -6,14 +6,6 @@
 namespace plait {
 namespace {
 
-// Values never change, so a kernel may write to a buffer only when it holds the last reference.
-at::Tensor writable(at::Tensor tensor) {
-  const bool sole_owner = tensor.use_count() == 1 && tensor.storage().use_count() == 1;
-  // `use_count` is a relaxed load, and another device may have been reading until just now.
-  std::atomic_thread_fence(std::memory_order_acquire);
-  return sole_owner && tensor.is_non_overlapping_and_dense() ? std::move(tensor) : tensor.clone();
-}
-
 // A small view must not keep a large buffer alive after the step.
 at::Tensor compact(at::Tensor tensor) {
   return tensor.storage().nbytes() > tensor.nbytes() + tensor.nbytes() / 8 ? tensor.clone() : std::move(tensor);
@@ -133,7 +125,7 @@ void Execution::run_step(size_t index, int64_t device, std::vector<at::Tensor>& 
     }
   } else {
     for (size_t i = 0; i < node.operands.size(); ++i) {
-      if (step.written[i]) frame.operands[i] = writable(std::move(frame.operands[i]));
+      if (step.written[i] && !is_own(frame.operands[i])) frame.operands[i] = frame.operands[i].clone();
     }
     step.kernel(frame);
   }

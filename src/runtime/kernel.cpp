@@ -18,11 +18,19 @@ c10::IValue Frame::number(const Attribute& attribute) const {
   return std::get<double>(attribute);
 }
 
+bool is_own(const at::Tensor& tensor) {
+  if (tensor.use_count() != 1 || tensor.storage().use_count() != 1) return false;
+  // `use_count` is a relaxed load. Taking and dropping a reference orders what follows after the reads of the
+  // device that let go last.
+  static_cast<void>(c10::Storage(tensor.storage()));
+  return tensor.is_non_overlapping_and_dense();
+}
+
 Kernel make_kernel(const Graph& program, const Node& node) {
   static const KernelTable table = [] {
     KernelTable all;
-    for (const auto add :
-         {add_view_kernels, add_factory_kernels, add_random_kernels, add_vocabulary_kernels, add_product_kernels}) {
+    for (const auto add : {add_view_kernels, add_factory_kernels, add_fused_kernels, add_random_kernels,
+                           add_vocabulary_kernels, add_product_kernels}) {
       add(all);
     }
     return all;

@@ -36,6 +36,9 @@ struct Frame {
   c10::IValue number(const Attribute& attribute) const;
 };
 
+// Values never change, so a kernel may write to a tensor only if it holds the last reference to its memory.
+bool is_own(const at::Tensor& tensor);
+
 // Called by every device's thread at once.
 using Kernel = std::function<void(Frame&)>;
 // May give no kernel, and so leave the node to ATen.
@@ -50,6 +53,7 @@ Kernel make_kernel(const Graph& program, const Node& node);
 Kernel aten_kernel(const Graph& program, const Node& node);
 void add_view_kernels(KernelTable& table);
 void add_factory_kernels(KernelTable& table);
+void add_fused_kernels(KernelTable& table);
 void add_random_kernels(KernelTable& table);
 void add_vocabulary_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);

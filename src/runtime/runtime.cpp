@@ -4,15 +4,13 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/thread_name.h>
+#include <omp.h>
 #include <sched.h>
 
 #include "base/message.h"
 
-// Both come with PyTorch where it uses them. at::set_num_threads would change the count for every thread.
-extern "C" {
-[[gnu::weak]] void omp_set_num_threads(int count);
-[[gnu::weak]] int MKL_Set_Num_Threads_Local(int count);  // NOLINT(readability-identifier-naming)
-}
+// PyTorch has this where it uses MKL.
+extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int count);
 
 namespace plait {
 namespace {
@@ -25,9 +23,10 @@ int usable_cores() {
   return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
+// For this thread alone, which at::set_num_threads is not.
 void use_threads(int count) {
   at::get_num_threads();  // ATen sets a thread's count on first use, which would undo ours
-  if (omp_set_num_threads != nullptr) omp_set_num_threads(count);
+  omp_set_num_threads(count);
   if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(count);
 }
 

@@ -41,12 +41,13 @@ class Program:
         self.generator = torch.Generator().manual_seed(seed)
         self.meshes = [random_mesh(self.rng) for _ in range(self.rng.choice([1, 1, 2]))]
         self.differentiable = self.rng.random() < 0.5
-        self.leaves, self.variables, self.log = [], [], []
+        self.dtype = self.rng.choice([torch.float32, torch.float64])  # only float32 is fused
+        self.leaves, self.variables, self.log, self.largest = [], [], [], 1
         for _ in range(2):
             self.new([self.rng.choice([1, 2, 3, 4, 5, 6, 8]) for _ in range(self.rng.randint(1, 4))])
 
     def new(self, shape):
-        values = torch.randn(tuple(shape), dtype=torch.float64, generator=self.generator)
+        values = torch.randn(tuple(shape), dtype=self.dtype, generator=self.generator)
         pair = [values, values.to(plait.device())]
         if self.differentiable and self.rng.random() < 0.5:
             pair = [torch.nn.Parameter(t) for t in pair]
@@ -97,7 +98,7 @@ class Program:
 
     def write(self, pair):
         target = pair[0]
-        offsets = torch.arange(target.untyped_storage().nbytes() // 8)
+        offsets = torch.arange(target.untyped_storage().nbytes() // target.element_size())
         seen = offsets.as_strided(target.shape, target.stride(), target.storage_offset())
         if seen.unique().numel() != target.numel():
             return  # the result of writing through an overlap is not defined
@@ -108,6 +109,11 @@ class Program:
         rng, shape = self.rng, pair[0].shape
         # An op that saves a tensor for backward gets a copy, since a later step may write to the original.
         options = ["x + y", "x - 2 * y", "x.clone() * y.clone()", "torch.where(x > 0.25, x, y)", "x.clone().sin()"]
+        options += [
+            "(x - y).tanh() * 2",
+            "x.clone() / (y.clone().abs() + 1)",
+            "torch.lerp(x * 1, y * 1, 0.3).neg()",
+        ]
         self.apply(rng.choice(options), pair, self.like(shape))
 
     def reduce(self, pair):
@@ -115,6 +121,7 @@ class Program:
         if rank == 0:
             return
         dims, keep = rng.sample(range(rank), rng.randint(1, rank)), rng.random() < 0.5
+        dims = rng.choice([dims, dims, [-1], list(range(rank - 1)) or dims])
         options = [f"x.{name}({dims}, keepdim={keep})" for name in ("sum", "sum", "mean")]
         options += [f"x.detach().amax({dims})", f"x.cumsum({dims[0]})", f"x.flip({dims})"]
         options += [f"x.softmax({dims[0]}).clone()", f"x.clone().var({dims}, correction=0)"]
@@ -127,7 +134,10 @@ class Program:
 
     def check(self, pair):
         self.log.append(f"read {list(pair[0].shape)}")
-        torch.testing.assert_close(pair[1].cpu(), pair[0], rtol=1e-9, atol=1e-9)
+        tolerance = 1e-9 if self.dtype == torch.float64 else 2e-4
+        # Rounding is relative to the largest number that the program has met.
+        self.largest = max(self.largest, float(pair[0].abs().max()))
+        torch.testing.assert_close(pair[1].cpu(), pair[0], rtol=tolerance, atol=tolerance * self.largest)
 
     def sync(self, pair):
         self.log.append("sync")
@@ -146,7 +156,7 @@ class Program:
         if outputs:
             self.log.append("backward")
             for side in (0, 1):
-                sum(pair[side].sin().sum() for pair in outputs).backward()
+                sum((pair[side] / 8).tanh().sum() for pair in outputs).backward()
         for pair in self.variables + [
             [leaf.grad for leaf in pair] for pair in self.leaves if pair[0].grad is not None
         ]:

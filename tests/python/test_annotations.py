@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from random_programs import random_mesh
-from support import assert_same, in_new_process, put, random_spec, shard_shapes
 
 import plait
+from random_programs import random_mesh
+from support import assert_same, in_new_process, put, random_spec, shard_shapes
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@ import functools
 
 import pytest
 import torch
-from support import assert_same, in_new_process, llama, put, shard_shapes
 from torch import nn
 from torch.distributed.fsdp import wrap
 
 import plait
 from plait import SpmdFullyShardedDataParallel as FSDP
+from support import assert_same, in_new_process, llama, put, shard_shapes
 
 
 class Block(nn.Module):
@@ -33,7 +33,11 @@ def test_parameters_are_split_on_their_largest_dimension_unless_annotated(mesh):
     block = Block().to("plait")
     plait.mark_sharding(block.up.bias, mesh, (None,))
     model = FSDP(block, mesh)
-    assert [shard_shapes(p)[0] for p in (model.up.weight, model.down.weight, model.up.bias)] == [[3, 4], [4, 3], [12]]
+    assert [shard_shapes(p)[0] for p in (model.up.weight, model.down.weight, model.up.bias)] == [
+        [3, 4],
+        [4, 3],
+        [12],
+    ]
 
 
 @pytest.mark.parametrize("pack", [lambda y: y, lambda y: (y, None, y.sum()), lambda y: {"y": [y]}])

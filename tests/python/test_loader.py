@@ -5,14 +5,16 @@ import traceback
 
 import pytest
 import torch
-from support import assert_same, shard_shapes
 from transformers import BatchEncoding
 
 import plait
+from support import assert_same, shard_shapes
 
 
 def rows(rank, minibatch=False, **sizes):
-    return plait.ShardingSpec(plait.make_mesh(**sizes or {"fsdp": 4, "tp": 1}), ("fsdp", *[None] * (rank - 1)), minibatch)
+    return plait.ShardingSpec(
+        plait.make_mesh(**sizes or {"fsdp": 4, "tp": 1}), ("fsdp", *[None] * (rank - 1)), minibatch
+    )
 
 
 def load(batches, sharding=None, **options):

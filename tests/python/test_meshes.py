@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_same, in_new_process, put
 
 import plait
+from support import assert_same, in_new_process, put
 
 
 def text_of(mesh, spec):
@@ -45,7 +45,9 @@ def test_a_mesh_describes_itself():
 
 
 def test_a_view_replicates_the_other_axes(mesh):
-    assert text_of(mesh["y"], ("y",)) == text_of(mesh["y"], (0,)) == "{devices=[2,2]0,2,1,3 last_tile_dim_replicate}"
+    assert (
+        text_of(mesh["y"], ("y",)) == text_of(mesh["y"], (0,)) == "{devices=[2,2]0,2,1,3 last_tile_dim_replicate}"
+    )
     assert text_of(mesh["y", "x"], (0, 1)) == "{devices=[2,2]0,2,1,3}"
     with pytest.raises(ValueError, match="no axis 'x'"):
         text_of(mesh["y"], ("x",))
@@ -96,7 +98,11 @@ def test_meshes_of_other_shapes_and_orders_mix(mesh):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: plait.make_mesh(dp=4, tp=2), ValueError, r"needs 8 devices, but there are 4.*use_spmd\(devices=8\)"),
+        (
+            lambda: plait.make_mesh(dp=4, tp=2),
+            ValueError,
+            r"needs 8 devices, but there are 4.*use_spmd\(devices=8\)",
+        ),
         (lambda: plait.Mesh(range(8), (2, 4)), ValueError, "needs 8 devices, but there are 4"),
         (lambda: plait.make_mesh(dp=2), ValueError, "product is 4"),
         (lambda: plait.make_mesh(a=-1, b=-1), ValueError, "only one size may be -1"),

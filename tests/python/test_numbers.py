@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from op_sweep import entries, sweep
-from random_programs import run_programs
-from support import assert_same, in_new_process, put, shard_shapes
 from torch import nn
 
 import plait
+from op_sweep import entries, sweep
+from random_programs import run_programs
+from support import assert_same, in_new_process, put, shard_shapes
 
 
 def test_operands_with_transposed_specs():
@@ -82,7 +82,9 @@ def check_with_gradients(function, tensors, mesh, specs):
 
 
 @pytest.mark.parametrize("dim", range(3))
-@pytest.mark.parametrize(("channels", "groups", "outputs"), [(8, 8, 8), (6, 6, 12), (6, 3, 9), (10, 2, 6), (5, 1, 7)])
+@pytest.mark.parametrize(
+    ("channels", "groups", "outputs"), [(8, 8, 8), (6, 6, 12), (6, 3, 9), (10, 2, 6), (5, 1, 7)]
+)
 def test_grouped_convolution_with_a_split_weight(channels, groups, outputs, dim):
     tensors = [torch.randn(2, channels, 9), torch.randn(outputs, channels // groups, 3), torch.randn(outputs)]
     specs = [(None,) * 3, tuple(0 if d == dim else None for d in range(3)), (None,)]

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from support import llama, put
-from test_models import MODELS, build
 from torch import nn
 
 import plait
+from support import llama, put
+from test_models import MODELS, build
 
 
 def tiles(model):

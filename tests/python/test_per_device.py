@@ -4,10 +4,10 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, put, shard_shapes
 from torch import nn
 
 import plait
+from support import assert_same, put, shard_shapes
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128]
@@ -31,9 +31,9 @@ REDUCTIONS = {
 def check_collective(mesh, dtype, groups, on_device, by_hand):
     """Row d of the input is device d's tensor. `by_hand` gets a group's tensors and a member's place."""
     differentiable = dtype == torch.float64
-    x = (torch.rand(4, 4, 8, dtype=dtype) if differentiable else torch.randint(3, (4, 4, 8)).to(dtype)).requires_grad_(
-        differentiable
-    )
+    x = (
+        torch.rand(4, 4, 8, dtype=dtype) if differentiable else torch.randint(3, (4, 4, 8)).to(dtype)
+    ).requires_grad_(differentiable)
     by_device = {d: by_hand([x[m] for m in group], group.index(d)) for group in groups for d in group}
     expected = torch.stack([by_device[d] for d in range(4)])
     spec, moved = (("x", "y"), None, None), put(x)
@@ -41,7 +41,9 @@ def check_collective(mesh, dtype, groups, on_device, by_hand):
     assert_same(actual, expected, rtol=1e-12, atol=0)
     if differentiable:
         weights = torch.randn_like(expected)
-        assert_same(*(torch.autograd.grad(y, t, weights.to(t.device))[0] for y, t in ((actual, moved), (expected, x))))
+        assert_same(
+            *(torch.autograd.grad(y, t, weights.to(t.device))[0] for y, t in ((actual, moved), (expected, x)))
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -72,7 +74,9 @@ def test_a_permute_gives_zeros_to_a_device_that_is_no_target(mesh, dtype):
     def by_hand(tensors, device):
         return tensors[[2, 0, 1][device]] if device < 3 else torch.zeros_like(tensors[0])
 
-    check_collective(mesh, dtype, [[0, 1, 2, 3]], lambda t: plait.collective_permute(t, [(0, 1), (1, 2), (2, 0)]), by_hand)
+    check_collective(
+        mesh, dtype, [[0, 1, 2, 3]], lambda t: plait.collective_permute(t, [(0, 1), (1, 2), (2, 0)]), by_hand
+    )
 
 
 def test_gathering_rows_gives_the_original_on_every_device(mesh):
@@ -127,7 +131,9 @@ def test_a_module_that_the_body_closes_over_gets_its_gradients(mesh):
 
 def test_constants_and_indices(mesh):
     def body(scale):
-        return (plait.axis_index(("y", "x")) * scale + plait.all_reduce("sum", torch.ones((), device="plait")))[None]
+        return (plait.axis_index(("y", "x")) * scale + plait.all_reduce("sum", torch.ones((), device="plait")))[
+            None
+        ]
 
     assert plait.shard_map(body, mesh, [None], (("x", "y"),))(10).tolist() == [4, 24, 14, 34]
 

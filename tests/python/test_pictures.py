@@ -4,9 +4,9 @@ import re
 import pytest
 import torch
 from rich.console import Console
-from support import put
 
 import plait
+from support import put
 
 
 def cells(output):
@@ -50,7 +50,12 @@ def test_replicas_and_hosts(capsys):
     text = "{devices=[2,1,2]0,2,1,3 last_tile_dim_replicate}"
     assert cells(draw(capsys, text)) == [["CPU [0, 2]"], ["CPU [1, 3]"]]
     assert cells(draw(capsys, "{replicated}")) == [["CPU [0, 1, 2, 3]"]]
-    assert cells(draw(capsys, "{devices=[4]<=[4]}", devices_per_host=2))[1] == ["host 0", "host 0", "host 1", "host 1"]
+    assert cells(draw(capsys, "{devices=[4]<=[4]}", devices_per_host=2))[1] == [
+        "host 0",
+        "host 0",
+        "host 1",
+        "host 1",
+    ]
 
 
 def test_uneven_tiles_show_their_ranges(capsys):

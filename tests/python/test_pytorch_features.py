@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import assert_same, llama, put, relative_error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import plait
+from support import assert_same, llama, put, relative_error
 
 
 def both(reference, **sizes):
@@ -80,7 +80,11 @@ def test_autocast_and_grad_scaler():
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("AdamW", {"fused": True}), ("Adam", {"amsgrad": True, "fused": True}), ("SGD", {"momentum": 0.9, "fused": True})]
+    [
+        ("AdamW", {"fused": True}),
+        ("Adam", {"amsgrad": True, "fused": True}),
+        ("SGD", {"momentum": 0.9, "fused": True}),
+    ]
     + [(kind, {}) for kind in ("SGD", "Adagrad", "Adadelta", "Adamax", "RMSprop", "NAdam", "RAdam", "Adafactor")]
     + [("AdamW", {"foreach": False})],
     ids=str,

@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy import stats
-from support import in_new_process, put
 
 import plait
+from support import in_new_process, put
 
 
 def draws(spec):

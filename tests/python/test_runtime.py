@@ -3,9 +3,9 @@ import resource
 
 import pytest
 import torch
-from support import assert_same, in_new_process, put, run_script
 
 import plait
+from support import assert_same, in_new_process, put, run_script
 
 
 def test_one_device_stands_for_all():

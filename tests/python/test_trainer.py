@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import in_new_process
 
 from plait.cli import main
 from plait.trainer.config import InputError, load_config
 from plait.trainer.data import read_samples
 from plait.trainer.tokenizer import ByteTokenizer
+from support import in_new_process
 
 CONFIG = """
 [model.config]
@@ -34,7 +34,9 @@ lr = 1e-2
 save_every = 5
 sample_tokens = 5
 """
-LINES = [json.dumps({"text": f"Line {number} says that the café is open."}, ensure_ascii=False) for number in range(20)]
+LINES = [
+    json.dumps({"text": f"Line {number} says that the café is open."}, ensure_ascii=False) for number in range(20)
+]
 
 
 @pytest.fixture
