@@ -1,6 +1,7 @@
 """What PyTorch's Python side must be told once the device exists."""
 
 import atexit
+import functools
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ def set_up() -> None:
     # The fast path of TransformerEncoder makes nested tensors, and its fused ops cannot be split.
     torch.backends.mha.set_fastpath_enabled(False)
     _print_from_the_host()
+    _finish_before_settings_change()
     _compile_without_inductor()
     _hugging_face.set_up()
     atexit.register(_C.finish)
@@ -49,3 +51,19 @@ def _compile_without_inductor() -> None:
         return backend(graph, inputs) if uses_the_device(graph) else inductor(self, graph, inputs, **options)
 
     wrapper.__call__ = choose
+
+
+def _finish_before_settings_change() -> None:
+    """Kernels read these settings when they run, which is later than when they were called."""
+
+    def after_a_sync(setter: Any) -> Any:
+        @functools.wraps(setter)
+        def set_later(*args: Any, **kwargs: Any) -> Any:
+            if not _C.in_forked_child():
+                _C.sync(True)
+            return setter(*args, **kwargs)
+
+        return set_later
+
+    for name in ("float32_matmul_precision", "fp32_precision_setter", "deterministic_algorithms", "mkldnn_enabled"):
+        setattr(torch._C, f"_set_{name}", after_a_sync(getattr(torch._C, f"_set_{name}")))

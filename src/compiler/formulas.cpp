@@ -12,9 +12,6 @@ namespace {
 using enum Primitive;
 using Writer = FormulaWriter;
 
-// A row must fit in the cache several times over.
-constexpr int64_t kMaxRowWidth = 1 << 17;
-
 struct Entry {
   std::function<int(Writer&, const Op&)> write;
   // Gives nothing for a use that `write` does not cover.

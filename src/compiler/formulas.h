@@ -10,6 +10,9 @@
 
 namespace plait {
 
+// A formula that works by rows must hold several in the cache.
+inline constexpr int64_t kMaxRowWidth = 1 << 17;
+
 enum class FusionRole : uint8_t {
   // Worth fusing with any neighbour.
   computes,

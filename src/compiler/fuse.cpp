@@ -38,7 +38,8 @@ class Fuser {
     if (!fusible_[user] || has_role(member, FusionRole::ends)) return false;
     const Value& a = program_.values[domain(member)];
     const Value& b = program_.values[domain(user)];
-    return a.type.rank() == b.type.rank() &&
+    const auto [narrow, wide] = std::minmax(a.type.shape.back(), b.type.shape.back());
+    return (narrow == wide || wide <= kMaxRowWidth) && a.type.rank() == b.type.rank() &&
            std::equal(a.type.shape.begin(), a.type.shape.end() - 1, b.type.shape.begin()) &&
            std::equal(a.sharding.dims.begin(), a.sharding.dims.end() - 1, b.sharding.dims.begin());
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "device/backward_lines.h"
 #include "ir/ops.h"
 #include "ir/view.h"
 
@@ -44,7 +45,8 @@ at::Tensor view_on_host(const at::Tensor& whole, const Layout& layout, const at:
   return memory.as_strided(view.sizes(), view.strides(), memory.storage_offset() + view.storage_offset());
 }
 
-Recorder::Recorder() : engine_(Engine::get()), location_(engine_.locate()), lock_(engine_.mutex_) {}
+Recorder::Recorder()
+    : engine_(Engine::get()), location_(with_backward_line(engine_.locate())), lock_(engine_.mutex_) {}
 
 const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalars) {
   bool from_parameter = false;

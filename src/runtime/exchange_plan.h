@@ -18,7 +18,7 @@ struct ExchangePlan {
     int64_t bytes_received = 0;
   };
 
-  // As `metrics` spells it; "none" if no device needs another.
+  // As `metrics` spells it; "none" if it is not counted.
   std::string kind;
   Reduction reduction = Reduction::sum;
   // By device. A device with no pieces gets zeros.

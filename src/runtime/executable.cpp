@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/ops.h"
+#include "runtime/shared_work.h"
 
 namespace plait {
 namespace {
@@ -35,6 +36,7 @@ class ExchangePlanner {
     if (!node.is(ops::kReshard)) return make(program, node);
     const Value& source = program.values[node.operands[0]];
     Key key{static_cast<int64_t>(source.type.dtype)};
+    append_list(key, std::get<std::string>(node.call->find("kind")->value));
     append_list(key, source.type.shape);
     append_key(key, source.sharding);
     append_key(key, program.values[node.results[0]].sharding);
@@ -75,7 +77,8 @@ void Counts::add(const Counts& other) {
   for (size_t d = 0; d < bytes_received.size(); ++d) bytes_received[d] += other.bytes_received[d];
 }
 
-Executable::Executable(Graph compiled, int64_t device_count) : program(std::move(compiled)) {
+Executable::Executable(Graph compiled, int64_t device_count)
+    : program(share_replicated_products(std::move(compiled), joined({{1, device_count}}))) {
   counts.bytes_received.resize(device_count);
   ExchangePlanner planner(device_count);
   for (const Node& node : program.nodes) {
@@ -91,7 +94,8 @@ Executable::Executable(Graph compiled, int64_t device_count) : program(std::move
       continue;
     }
     step.exchange_index = exchange_count++;
-    if (step.exchange->kind != "none") ++counts.collectives[step.exchange->kind];
+    if (step.exchange->kind == "none") continue;
+    ++counts.collectives[step.exchange->kind];
     for (int64_t device = 0; device < device_count; ++device) {
       counts.bytes_received[device] += step.exchange->roles[device].bytes_received;
     }

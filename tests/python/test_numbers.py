@@ -163,3 +163,11 @@ def test_a_slice_of_pytorchs_op_samples():
     results = sweep(list(entries())[::3], seed=1, most_samples=3)
     assert {name: why for name, (kind, why) in results.items() if kind == "wrong"} == {}
     assert sum(kind in ("split", "gathered") for kind, _ in results.values()) >= 0.97 * len(results)
+
+
+@pytest.mark.parametrize("rows", [("x",), (None,)])
+@pytest.mark.parametrize("count", [512, 515])
+def test_replicas_share_a_large_product(mesh, rows, count):
+    a, b = torch.randn(count, 300).double(), torch.randn(300, 400).double()
+    assert_same(put(a, mesh, (*rows, None)) @ put(b), a @ b)
+    assert plait.metrics()["collectives"] == {}

@@ -352,3 +352,13 @@ def test_hugging_face_trainer(tmp_path):
     assert plait.sharding_of(model.lm_head.weight).tiles == (2, 2)
     saved = type(reference).from_pretrained(tmp_path / "False" / "checkpoint-3")
     assert relative_error(saved.lm_head.weight, reference.lm_head.weight) < 1e-4
+
+
+def test_an_op_runs_under_the_settings_of_its_call():
+    x = put(torch.ones(4))
+    result = x.put(put(torch.tensor([0])), x[:1] * 2)  # refused in deterministic mode
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert result.tolist() == [2, 1, 1, 1]
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -135,7 +135,7 @@ class Pass {
   }
 
   at::Tensor new_tensor(c10::IntArrayRef sizes) const {
-    Dims strides(sizes.size(), 1);
+    Shape strides(sizes.size(), 1);
     int64_t stride = 1;
     for (auto d = order_.rbegin(); d != order_.rend(); ++d) {
       const int64_t own = *d - (rank() - std::ssize(sizes));
