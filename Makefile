@@ -9,7 +9,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build
 CXX_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: build build-tests demo test lint format bench ops random-programs sanitize fuzz clean
+.PHONY: build build-tests demo test lint format bench ops random-programs sanitize fuzz two-hosts kill-saves clean
 
 $(BIN)/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -55,6 +55,12 @@ ops: build
 
 random-programs: build
 	$(BIN)/python tests/python/random_programs.py
+
+kill-saves: build
+	PLAIT_TEST_KILLS=100 $(BIN)/pytest tests/python/test_checkpoints.py -k being_killed
+
+two-hosts: build
+	tests/python/two_hosts.sh
 
 sanitize: build
 	tests/cpp/get_googletest.sh

@@ -1,5 +1,6 @@
 """Each contender sets a workload up in its own process, and gives a function that runs one step."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -72,7 +73,7 @@ def dtensor_tp(workload: Llama) -> Step:
 def _plait(workload: Llama, axis: str, plan: dict[str, Any] | None) -> Step:
     import plait
 
-    plait.use_spmd(DEVICES)
+    plait.use_spmd(DEVICES // int(os.environ.get("WORLD_SIZE", "1")))
     model, inputs = plait.parallelize(workload.model(), plait.make_mesh(**{axis: DEVICES}), plan), workload.inputs()
     return _step(
         model,
@@ -113,4 +114,5 @@ CONTENDERS: dict[str, tuple[Callable[[Llama], Step], int]] = {
     "JAX TP": (jax_tp, 1),
     "plait FSDP": (plait_fsdp, 1),
     "plait TP": (plait_tp, 1),
+    "plait FSDP (Gloo)": (plait_fsdp, DEVICES),
 }

@@ -4,10 +4,8 @@ import argparse
 import importlib.util
 import math
 import os
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -20,6 +18,7 @@ SECONDS_A_TURN = 1.0
 RATIOS = [
     ("plait FSDP", ["FSDP2"]),
     ("plait TP", ["DTensor TP"]),
+    ("plait FSDP (Gloo)", ["FSDP2"]),
     ("plait FSDP", ["JAX FSDP", "JAX TP"]),
     ("plait FSDP", ["Unsharded"]),
     ("plait FSDP", ["plait TP"]),
@@ -39,25 +38,24 @@ def product_rate() -> float:
 
 def race(workload: str, names: Sequence[str], rounds: int) -> dict[str, float]:
     """The median seconds a step."""
-    with tempfile.TemporaryDirectory() as folder:
-        contenders = {name: Contender(name, workload, Path(folder)) for name in names}
+    contenders = {name: Contender(name, workload) for name in names}
+    for contender in contenders.values():
+        contender.run(WARM_UP_STEPS)
+    for _ in range(rounds):
         for contender in contenders.values():
-            contender.run(WARM_UP_STEPS)
-        for _ in range(rounds):
-            for contender in contenders.values():
-                contender.run(max(1, round(SECONDS_A_TURN / contender.seconds[-1])))
-                time.sleep(0.1)  # idle OpenMP threads spin for a while
-        last = WARM_UP_STEPS + rounds - 1
-        reference = contenders[names[0]].losses[last]
-        for name, contender in contenders.items():
-            print(
-                f"{workload}, {name}: {contender.median() * 1e3:.1f} ms; first step {contender.seconds[0]:.2f} s; "
-                f"{contender.resident_bytes() / 2**20:.0f} MiB resident; loss {contender.losses[last]:.5f}",
-                flush=True,
-            )
-            contender.close()
-            if not math.isclose(contender.losses[last], reference, rel_tol=1e-3):
-                raise SystemExit(f"{name} does not reach {names[0]}'s loss of {reference}.")
+            contender.run(max(1, round(SECONDS_A_TURN / contender.seconds[-1])))
+            time.sleep(0.1)  # idle OpenMP threads spin for a while
+    last = WARM_UP_STEPS + rounds - 1
+    reference = contenders[names[0]].losses[last]
+    for name, contender in contenders.items():
+        print(
+            f"{workload}, {name}: {contender.median() * 1e3:.1f} ms; first step {contender.seconds[0]:.2f} s; "
+            f"{contender.resident_bytes() / 2**20:.0f} MiB resident; loss {contender.losses[last]:.5f}",
+            flush=True,
+        )
+        contender.close()
+        if not math.isclose(contender.losses[last], reference, rel_tol=1e-3):
+            raise SystemExit(f"{name} does not reach {names[0]}'s loss of {reference}.")
     return {name: contender.median() for name, contender in contenders.items()}
 
 

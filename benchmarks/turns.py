@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import socket
 import statistics
 import time
 import warnings
@@ -17,13 +18,14 @@ from workloads import WORKLOADS
 WARM_UP_STEPS = 3
 
 
-def _serve(name: str, workload: str, rank: int, store: Path, pipe: Connection) -> None:
+def _serve(name: str, workload: str, rank: int, port: int, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     set_up, processes = CONTENDERS[name]
     torch.set_num_threads(DEVICES // processes)
     if processes > 1:
-        os.environ |= {"GLOO_SOCKET_IFNAME": "lo"}
-        dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=processes)
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+        os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(processes)}
+        dist.init_process_group("gloo")
     step = set_up(WORKLOADS[workload])
     pipe.send(None)
     while count := pipe.recv():
@@ -37,7 +39,10 @@ def _serve(name: str, workload: str, rank: int, store: Path, pipe: Connection) -
 
 
 class Contender:
-    def __init__(self, name: str, workload: str, folder: Path) -> None:
+    def __init__(self, name: str, workload: str) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
         context = multiprocessing.get_context("spawn")
         self.seconds: list[float] = []
         self.losses: list[float] = []
@@ -45,7 +50,7 @@ class Contender:
         self._processes = []
         for rank in range(CONTENDERS[name][1]):
             ours, theirs = context.Pipe()
-            arguments = (name, workload, rank, folder / f"{workload}-{name.replace(' ', '-')}", theirs)
+            arguments = (name, workload, rank, port, theirs)
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)

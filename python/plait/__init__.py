@@ -1,6 +1,11 @@
 """SPMD training for stock PyTorch: write a model for one device, name a mesh, and annotate a few tensors."""
 
+from typing import TYPE_CHECKING, Any
+
 from plait import _build_check as _build_check  # must come before the extension is loaded
+from plait.checkpoint.files import CheckpointError
+from plait.checkpoint.manager import CheckpointManager
+from plait.checkpoint.priming import prime_optimizer
 from plait.fsdp import SpmdFullyShardedDataParallel
 from plait.loader import MpDeviceLoader
 from plait.mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, make_mesh, set_global_mesh
@@ -44,12 +49,19 @@ from plait.sharding import (
 )
 from plait.wrap_policies import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
+if TYPE_CHECKING:
+    from plait.checkpoint.planners import SPMDLoadPlanner, SPMDSavePlanner
+
 __all__ = [
+    "CheckpointError",
+    "CheckpointManager",
     "HybridMesh",
     "LocalShard",
     "Mesh",
     "Metrics",
     "MpDeviceLoader",
+    "SPMDLoadPlanner",
+    "SPMDSavePlanner",
     "Sharding",
     "ShardingSpec",
     "SpmdFullyShardedDataParallel",
@@ -75,6 +87,7 @@ __all__ = [
     "mark_sharding_with_gradients",
     "metrics",
     "parallelize",
+    "prime_optimizer",
     "process_count",
     "process_index",
     "reduce_scatter",
@@ -89,3 +102,11 @@ __all__ = [
     "visualize_sharding",
     "visualize_tensor_sharding",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("SPMDLoadPlanner", "SPMDSavePlanner"):
+        raise AttributeError(f"module 'plait' has no attribute {name!r}")
+    from plait.checkpoint import planners  # torch.distributed.checkpoint takes a second to import
+
+    return getattr(planners, name)

@@ -36,6 +36,19 @@ def device(device: _Device) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+Stream = torch.Stream
+Event = torch.Event
+
+
+def current_stream(device: _Device = None) -> torch.Stream:
+    return torch.accelerator.current_stream()
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
+    """There is one stream, and it is always current."""
+    return contextlib.nullcontext()
+
+
 def synchronize(device: _Device = None) -> None:
     _C.sync(True)
 

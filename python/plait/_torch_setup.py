@@ -2,12 +2,13 @@
 
 import atexit
 import functools
+import sys
 from typing import Any
 
 import torch
 from torch.utils import backend_registration
 
-from plait import _C, _device_module, _hugging_face
+from plait import _C, _device_module, _hugging_face, _processes
 
 
 def set_up() -> None:
@@ -21,7 +22,14 @@ def set_up() -> None:
     _finish_before_settings_change()
     _compile_without_inductor()
     _hugging_face.set_up()
-    atexit.register(_C.finish)
+    if _C.process_count() > 1:
+        _processes.show_interrupts_plainly()
+    atexit.register(_stop)
+
+
+def _stop() -> None:
+    error = getattr(sys, "last_value", None)  # set by an exception that nothing caught
+    _C.stop("" if error is None else ascii(error))
 
 
 def _print_from_the_host() -> None:

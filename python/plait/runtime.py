@@ -1,6 +1,7 @@
 """Starting the runtime, running what is pending, and counting what it did."""
 
 import contextlib
+import signal
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from typing import ParamSpec, TypedDict, TypeVar, overload
 
 import torch
 
-from plait import _C, _arguments, _torch_setup
+from plait import _C, _arguments, _processes, _torch_setup
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -18,8 +19,8 @@ _starting = threading.Lock()
 def use_spmd(devices: int | None = None, *, auto: bool = False) -> None:
     """Starts the runtime with that many devices in this process. The default is `PLAIT_DEVICES`, or else one.
 
-    Any call that needs the runtime starts it with the defaults. Repeating this is harmless, but another count is
-    an error. The string "plait" names a device only once the runtime has started.
+    Under torchrun it joins the other processes. Any call that needs the runtime starts it with the defaults.
+    Repeating this is harmless, but another count is an error. Only after it is "plait" the name of a device.
     """
     if auto:
         raise NotImplementedError(
@@ -27,7 +28,7 @@ def use_spmd(devices: int | None = None, *, auto: bool = False) -> None:
         )
     count = None if devices is None else _arguments.integer(devices, "use_spmd: devices")
     with _starting:
-        if _C.start(count):
+        if _C.start(count, _processes.connect, signal.getsignal(signal.SIGINT) is signal.default_int_handler):
             _torch_setup.set_up()
 
 
@@ -51,13 +52,13 @@ def addressable_runtime_device_count() -> int:
 def process_index() -> int:
     """This process's place among those that train together."""
     use_spmd()
-    return 0
+    return _C.process_index()
 
 
 def process_count() -> int:
     """The number of processes that train together."""
     use_spmd()
-    return 1
+    return _C.process_count()
 
 
 def sync(wait: bool = False) -> None:

@@ -96,9 +96,11 @@ def sharding_of(t: torch.Tensor) -> Sharding | None:
 
 def local_shards(t: torch.Tensor) -> list[LocalShard]:
     """This process's shards of a tensor, in the order of their devices' ids."""
+    shards = _C.local_shards(_arguments.instance(t, torch.Tensor, "local_shards: t"), _C.ShardData.all)
     return [
         LocalShard(data, tuple(slice(start, stop) for start, stop in box), device, replica)
-        for data, box, device, replica in _C.local_shards(_arguments.instance(t, torch.Tensor, "local_shards: t"))
+        for data, box, device, replica in shards
+        if data is not None
     ]
 
 
@@ -122,7 +124,7 @@ def from_local_shards(
 class ShardingSpec:
     """A mesh and a spec, for `MpDeviceLoader` to give to batches.
 
-    With `minibatch`, each process brings only its own rows of the batch. In one process that is all of them.
+    With `minibatch`, each process brings only the rows of the batch that its devices hold.
     """
 
     mesh: Mesh
@@ -141,4 +143,6 @@ class ShardingSpec:
 
     def apply(self, t: torch.Tensor) -> torch.Tensor:
         """Moves a tensor to the device, if it is not there, and annotates it."""
+        if self.minibatch and t.is_cpu:
+            return _C.from_minibatch(*checked(t, self.mesh, self.partition_spec, "ShardingSpec"))
         return mark_sharding(t.to(runtime.device()), self.mesh, self.partition_spec)

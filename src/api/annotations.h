@@ -41,8 +41,15 @@ struct LocalShard {
   int64_t replica_id;
 };
 
-std::vector<LocalShard> local_shards(const at::Tensor& tensor);
+enum class ShardData : uint8_t { all, first_replicas, none };
+
+// Without data for the shards that are not asked for.
+std::vector<LocalShard> local_shards(const at::Tensor& tensor, ShardData wanted = ShardData::all);
 at::Tensor from_local_shards(const std::vector<at::Tensor>& shards, const Mesh& mesh, const PartitionSpec& spec,
                              const Shape& shape);
+// Gives a tensor new elements, from CPU tensors that fill the boxes of its `local_shards`.
+void write_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>& shards);
+// The batch of which each process brings the rows that its devices hold.
+at::Tensor from_minibatch(const at::Tensor& rows, const Mesh& mesh, const PartitionSpec& spec);
 
 }  // namespace plait

@@ -1,7 +1,10 @@
 #include "api/runtime.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <charconv>
 #include <cstdlib>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/message.h"
 #include "device/backend.h"
@@ -29,20 +32,31 @@ void check_environment() {
   if (platform == "cuda")
     refuse("PLAIT_PLATFORM is 'cuda', but this version of plait runs on CPUs only. Use 'cpu'.");
   if (!platform.empty() && platform != "cpu") refuse("PLAIT_PLATFORM must be 'cpu', but is '", platform, "'.");
-  if (count_from("WORLD_SIZE") > 1) {
-    refuse("WORLD_SIZE is ", variable("WORLD_SIZE"),
-           ", but this version of plait runs in one process only. Start the "
-           "script without torchrun, and give the number of devices to plait.use_spmd.");
+}
+
+Peers* join_peers(int64_t local_count, const Connect& connect) {
+  if (count_from("WORLD_SIZE") == 1) return nullptr;
+  TORCH_CHECK(connect, "plait: WORLD_SIZE is ", variable("WORLD_SIZE"),
+              ", so the runtime must be started with a c10d backend.");
+  Patience patience;
+  if (!variable("PLAIT_TIMEOUT").empty())
+    patience.stall = patience.silence = std::chrono::seconds(count_from("PLAIT_TIMEOUT"));
+  auto* peers = new Peers(connect(patience.stall.count()), patience);
+  const std::vector<std::string> counts = peers->share({Channel::agreement}, concat(local_count), "starting");
+  if (std::ranges::count(counts, counts[0]) != std::ssize(counts)) {
+    refuse("use_spmd: every process must have the same number of devices, but by rank they have ", join(counts),
+           ".");
   }
+  return peers;
 }
 
 }  // namespace
 
-bool start_runtime(std::optional<int64_t> devices) {
+bool start_runtime(std::optional<int64_t> devices, const Connect& connect) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (Engine::started()) {
-    const int64_t running = Engine::get().device_count();
+    const int64_t running = Engine::get().topology().local_count;
     if (devices && *devices != running) {
       refuse("use_spmd: asked for ", counted(*devices, "device", "devices"),
              ", but the runtime has already started with ", running, ". Call plait.use_spmd(devices=", *devices,
@@ -58,15 +72,38 @@ bool start_runtime(std::optional<int64_t> devices) {
   TORCH_CHECK(!c10::is_privateuse1_backend_registered(),
               "plait needs PyTorch's one slot for an outside device, but '", c10::get_privateuse1_backend(),
               "' has taken it.");
-  Engine::start(count);
+  Engine::start(count, join_peers(count, connect));
   register_backend();
   return true;
 }
 
-int64_t device_count() {
-  start_runtime();
-  return Engine::get().device_count();
+void stop_runtime(const std::string& failure) {
+  if (!Engine::started() || in_forked_child()) return;
+  Peers* peers = Engine::get().peers();
+  if (peers != nullptr && !failure.empty())
+    peers->give_up(concat("rank ", peers->rank(), " has failed with ", failure));
+  const auto leave = c10::make_scope_exit([&] {
+    if (peers != nullptr) peers->leave();
+  });
+  try {
+    Engine::get().wait();
+  } catch (const std::exception&) {
+    if (failure.empty()) throw;  // otherwise it would hide the first error
+  }
 }
+
+const Topology& topology() {
+  start_runtime();
+  return Engine::get().topology();
+}
+
+std::vector<std::string> share_text(const std::string& name, const std::string& text) {
+  if (topology().process_count == 1) return {text};
+  const Tag tag{Channel::named, {static_cast<int64_t>(hash_bytes(name.data(), name.size()))}};
+  return Engine::get().peers()->share(tag, text, name.c_str());
+}
+
+int64_t device_count() { return topology().device_count(); }
 
 void sync(bool wait) {
   start_runtime();

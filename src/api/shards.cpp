@@ -1,12 +1,12 @@
 // The part of annotations.h that looks at shards.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/allclose.h>
 
 #include "api/annotations.h"
 #include "api/placement.h"
 #include "api/runtime.h"
 #include "base/message.h"
 #include "compiler/compile.h"
+#include "device/lineage.h"
 #include "device/recorder.h"
 #include "device/transfer.h"
 #include "runtime/pieces.h"
@@ -37,11 +37,31 @@ std::vector<at::Tensor> held_shards(const at::Tensor& tensor, const Sharding& sh
   if (!content.value || !content.value->buffer || tensor.is_conj() || tensor.is_neg()) return {};
   std::vector<at::Tensor> shards = content.value->buffer->shards;
   if (content.value->per_device) {
-    for (at::Tensor& shard : shards) shard = view_on_host(shard, *content.layout, tensor);
+    for (const int64_t device : Engine::get().topology().local_devices())
+      shards[device] = view_on_host(shards[device], *content.layout, tensor);
     return shards;
   }
   const bool same = has_layout(tensor, *content.layout) && content.value->buffer->placement->sharding == sharding;
   return same ? shards : std::vector<at::Tensor>{};
+}
+
+// `shards` are private copies, by local device.
+at::Tensor tensor_of_shards(const TensorType& type, const PlacementPtr& placement, std::vector<at::Tensor> shards) {
+  const Topology& devices = topology();
+  auto buffer = std::make_shared<Buffer>(type, placement, std::vector<at::Tensor>(devices.device_count()));
+  const LayoutPtr layout = contiguous_layout(type);
+  auto value = std::make_shared<Lazy>(type_of(layout));
+  if (devices.process_count > 1) {
+    // The lineage of a replicated tensor covers its data. The replicas of a split one are compared shard by shard.
+    if (!placement->sharding.is_tiled()) value->lineage = hash_of(shards[0]);
+    for (size_t i = 0; placement->sharding.is_tiled() && i < shards.size(); ++i)
+      buffer->shard_hashes.push_back(static_cast<int64_t>(hash_of(shards[i])));
+  }
+  std::ranges::move(shards, buffer->shards.begin() + devices.first_device());
+  value->buffer = std::move(buffer);
+  at::Tensor tensor = new_tensor(layout, std::move(value));
+  Recorder().annotate(tensor, placement, /*parameter=*/false);
+  return tensor;
 }
 
 }  // namespace
@@ -65,55 +85,99 @@ std::optional<Sharding> sharding_of(const at::Tensor& tensor) {
                tensor.sizes().vec());
 }
 
-std::vector<LocalShard> local_shards(const at::Tensor& tensor) {
+std::vector<LocalShard> local_shards(const at::Tensor& tensor, ShardData wanted) {
   check_on_device(tensor, "local_shards");
   Engine::get().materialize(tensor);
   const Sharding sharding = sharding_of(tensor).value_or(Sharding::replicated(tensor.dim()));
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const std::vector<at::Tensor> held = held_shards(tensor, sharding);
-  const at::Tensor whole = held.empty() ? snapshot(tensor) : at::Tensor();
+  at::Tensor whole;
   std::vector<LocalShard> shards;
-  for (int64_t device = 0; device < device_count(); ++device) {
-    shards.push_back({held.empty() ? take_shard(whole, sharding, device) : snapshot(held[device]),
-                      local_box(sharding, tensor.sizes().vec(), device), device,
-                      replica_index(sharding, device, device_count())});
+  for (const int64_t device : topology().local_devices()) {
+    LocalShard& shard = shards.emplace_back(at::Tensor(), local_box(sharding, tensor.sizes().vec(), device), device,
+                                            replica_index(sharding, device, device_count()));
+    if (wanted == ShardData::none || (wanted == ShardData::first_replicas && shard.replica_id > 0)) continue;
+    if (held.empty() && !whole.defined()) whole = snapshot(tensor);
+    shard.data = held.empty() ? take_shard(whole, sharding, device) : snapshot(held[device]);
   }
   return shards;
 }
 
 at::Tensor from_local_shards(const std::vector<at::Tensor>& shards, const Mesh& mesh, const PartitionSpec& spec,
                              const Shape& shape) {
-  const int64_t count = device_count();
-  if (std::ssize(shards) != count) {
+  const Topology& devices = topology();
+  if (std::ssize(shards) != devices.local_count) {
     refuse("from_local_shards: got ", counted(shards.size(), "shard", "shards"),
-           ". Give one for each of this process's ", count, " devices, in the order of their ids.");
+           ". Give one for each of this process's ", devices.local_count, " devices, in the order of their ids.");
   }
   for (const int64_t size : shape) {
     if (size < 0) refuse("from_local_shards: the shape ", bracketed(shape), " has a negative size.");
   }
   const TensorType type{shape, from_torch(shards[0].scalar_type())};
-  auto buffer = std::make_shared<Buffer>(type, placement_for(type, mesh, spec, false, "from_local_shards"));
-  const Sharding& sharding = buffer->placement->sharding;
-  for (int64_t device = 0; device < count; ++device) {
-    const TensorType wanted{local_shape(sharding, shape, device), type.dtype};
-    if (type_of(shards[device]) != wanted) {
+  const PlacementPtr placement = placement_for(type, mesh, spec, false, "from_local_shards");
+  std::vector<at::Tensor> copies;
+  std::map<int64_t, int64_t> holder_of_tile;
+  for (const int64_t device : devices.local_devices()) {
+    const at::Tensor& given = shards[copies.size()];
+    const TensorType wanted{local_shape(placement->sharding, shape, device), type.dtype};
+    if (type_of(given) != wanted) {
       refuse("from_local_shards: with shape ", bracketed(shape), " and spec ", to_string(spec), ", device ", device,
-             " holds ", to_string(wanted), ", but got ", to_string(type_of(shards[device])), ".");
+             " holds ", to_string(wanted), ", but got ", to_string(type_of(given)), ".");
     }
-    buffer->shards.push_back(snapshot(shards[device]));
-    const int64_t first = with_tile_index(remaining_axes(sharding.axes(), count), device, 0);
-    if (first != device &&
-        !at::allclose(snapshot(shards[first]), buffer->shards.back(), 0, 0, /*equal_nan=*/true)) {
+    copies.push_back(snapshot(given));
+    const int64_t first =
+        holder_of_tile.try_emplace(tile_index(placement->sharding.axes(), device), device).first->second;
+    if (first != device && hash_of(copies[first - devices.first_device()]) != hash_of(copies.back())) {
       refuse("from_local_shards: with spec ", to_string(spec), ", devices ", first, " and ", device,
              " hold the same part, but their shards differ.");
     }
   }
-  const LayoutPtr layout = contiguous_layout(type);
-  auto value = std::make_shared<Lazy>(type_of(layout));
-  value->buffer = buffer;
-  at::Tensor tensor = new_tensor(layout, std::move(value));
-  Recorder().annotate(tensor, buffer->placement, /*parameter=*/false);
-  return tensor;
+  return tensor_of_shards(type, placement, std::move(copies));
+}
+
+void write_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>& shards) {
+  const Sharding sharding = sharding_of(tensor).value_or(Sharding::replicated(tensor.dim()));
+  if (!sharding.is_tiled()) return copy(tensor, shards.at(0));
+  std::vector<at::Tensor> copies;
+  for (const int64_t device : topology().local_devices()) {
+    const at::Tensor& given = shards.at(copies.size());
+    PLAIT_ASSERT(given.sizes().equals(local_shape(sharding, tensor.sizes().vec(), device)) &&
+                 given.dtype() == tensor.dtype());
+    copies.push_back(snapshot(given));
+  }
+  copy(tensor, tensor_of_shards(type_of(tensor), std::make_shared<Placement>(sharding), std::move(copies)));
+}
+
+at::Tensor from_minibatch(const at::Tensor& rows, const Mesh& mesh, const PartitionSpec& spec) {
+  const std::string caller = "ShardingSpec with minibatch";
+  const Topology& devices = topology();
+  TensorType type = type_of(rows);
+  std::vector<Axes> axes = mesh.axes(spec, type.shape, caller);
+  const Axes batch = axes.empty() ? Axes{} : std::exchange(axes[0], {});
+  std::map<int64_t, int64_t> place_of_tile;
+  for (const int64_t device : devices.local_devices()) place_of_tile[tile_index(batch, device)] = 0;
+  int64_t own_tiles = 0;
+  for (auto& [tile, place] : place_of_tile) place = own_tiles++;
+  if (own_tiles == tile_count(batch)) {
+    at::Tensor whole = rows.to(c10::Device(c10::kPrivateUse1, 0));
+    mark_sharding(whole, mesh, spec, /*parameter=*/false);
+    return whole;
+  }
+  if (type.shape[0] % own_tiles != 0) {
+    refuse(caller, ": this process brings ", type.shape[0], " rows for the ", own_tiles,
+           " parts of the batch that its devices hold. "
+           "Bring a multiple of ",
+           own_tiles, ", as with DataLoader(drop_last=True).");
+  }
+  const int64_t tile_rows = type.shape[0] / own_tiles;
+  const at::Tensor host = snapshot(rows);
+  std::vector<at::Tensor> shards;
+  for (const int64_t device : devices.local_devices()) {
+    const at::Tensor tile = host.narrow(0, place_of_tile[tile_index(batch, device)] * tile_rows, tile_rows);
+    shards.push_back(take_shard(tile, Sharding::of_axes(tile.sizes().vec(), axes), device));
+  }
+  type.shape[0] = tile_rows * tile_count(batch);
+  return tensor_of_shards(type, placement_for(type, mesh, spec, false, caller), std::move(shards));
 }
 
 }  // namespace plait

@@ -1,6 +1,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
 #include "api/annotations.h"
 #include "api/per_device.h"
 #include "api/runtime.h"
@@ -27,10 +29,12 @@ auto released(Result (*function)(Arguments...)) {
   };
 }
 
-bool start(std::optional<int64_t> devices) {
-  if (!start_runtime(devices)) return false;
+bool start(std::optional<int64_t> devices, const py::function& connect, bool interruptible) {
+  const auto backend = [&](double timeout) { return connect(timeout).cast<c10::intrusive_ptr<c10d::Backend>>(); };
+  if (!start_runtime(devices, backend)) return false;
   prepare_python_lines();
   Engine::get().locate = current_python_line;
+  if (interruptible && Engine::get().peers() != nullptr) Peers::end_waits_on_interrupt();
   return true;
 }
 
@@ -42,26 +46,33 @@ auto metrics() {
                     report.peak_bytes,         report.counts.gathered_ops};
 }
 
-auto shards_of(const at::Tensor& tensor) {
-  std::vector<std::tuple<at::Tensor, std::vector<std::pair<int64_t, int64_t>>, int64_t, int64_t>> shards;
-  for (const LocalShard& shard : local_shards(tensor)) {
+auto shards_of(const at::Tensor& tensor, ShardData wanted) {
+  std::vector<std::tuple<std::optional<at::Tensor>, std::vector<std::pair<int64_t, int64_t>>, int64_t, int64_t>>
+      shards;
+  for (const LocalShard& shard : local_shards(tensor, wanted)) {
     std::vector<std::pair<int64_t, int64_t>> box;
     for (const Range& range : shard.indices) box.emplace_back(range.start, range.stop);
-    shards.emplace_back(shard.data, box, shard.device, shard.replica_id);
+    shards.emplace_back(shard.data.defined() ? std::optional(shard.data) : std::nullopt, box, shard.device,
+                        shard.replica_id);
   }
   return shards;
-}
-
-// At exit there may be no runtime, or it may be a parent process's.
-void finish() {
-  if (Engine::started() && !in_forked_child()) Engine::get().wait();
 }
 
 }  // namespace
 
 void bind_tensors(py::module_& module) {
   module.def("start", start);
-  module.def("finish", released(finish));
+  module.def("stop", released(stop_runtime));
+  // A Python function could not do this, since a pending signal is raised as it is entered.
+  module.def("show_exception",
+             [](const py::function& show, const py::function& interrupted, const py::args& error) {
+               const bool was_interrupted = PyErr_CheckSignals() != 0;
+               PyErr_Clear();
+               (was_interrupted ? interrupted : show)(*error);
+             });
+  module.def("process_index", [] { return topology().process; });
+  module.def("process_count", [] { return topology().process_count; });
+  module.def("share_text", released(share_text));
   module.def("in_forked_child", in_forked_child);
   module.def("device_count", released(device_count));
   module.def("sync", released<void, bool>(plait::sync));
@@ -77,6 +88,12 @@ void bind_tensors(py::module_& module) {
   module.def("shard_parameter", released(shard_parameter));
   module.def("shard_batch", released(shard_batch));
   module.def("sharding_of", released<std::optional<Sharding>, const at::Tensor&>(sharding_of));
+  py::enum_<ShardData>(module, "ShardData")
+      .value("all", ShardData::all)
+      .value("first_replicas", ShardData::first_replicas)
+      .value("none", ShardData::none);
+  module.def("write_local_shards", released(write_local_shards));
+  module.def("from_minibatch", released(from_minibatch));
   module.def("local_shards", released(shards_of));
   module.def("from_local_shards", released(from_local_shards));
 

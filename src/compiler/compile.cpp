@@ -5,6 +5,7 @@
 
 #include "compiler/decompose.h"
 #include "compiler/fuse.h"
+#include "compiler/overlap.h"
 #include "compiler/partition.h"
 #include "compiler/simplify.h"
 
@@ -27,7 +28,7 @@ Graph compile(Graph graph) {
     graph = checked("decomposed", simplify(std::move(*simpler)));
     layouts = propagate(graph);
   }
-  return checked("fused", fuse(checked("partitioned", partition(graph, layouts))));
+  return checked("optimised", fuse(delay_reductions(checked("partitioned", partition(graph, layouts)))));
 }
 
 }  // namespace plait

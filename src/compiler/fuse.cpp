@@ -31,7 +31,10 @@ class Fuser {
  private:
   const Node& node(int n) const { return program_.nodes[n]; }
   ValueId domain(int n) const { return fusible_[n].value_or(Fusible{}).domain; }
-  bool has_role(int n, FusionRole role) const { return fusible_[n] && fusible_[n]->role == role; }
+  bool has_role(int n, FusionRole role) const {
+    const std::optional<Fusible>& about = fusible_[n];
+    return about && about->role == role;
+  }
 
   // Whether node `user` can read node `member`'s result within one formula.
   bool can_follow(int member, int user) const {

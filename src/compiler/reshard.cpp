@@ -1,5 +1,6 @@
 #include "compiler/reshard.h"
 
+#include <algorithm>
 #include <array>
 
 namespace plait {
@@ -14,11 +15,23 @@ Collective kind_of_move(const Shape& shape, const Sharding& from, const Sharding
   return from.is_plain() && to.is_plain() ? Collective::collective_permute : Collective::all_to_all;
 }
 
+// Among k devices, reading everyone's whole tensor moves k - 1 times its size. Reducing a part each and gathering
+// the parts moves less than twice its size, but takes a second round.
+Sharding spread_over(const Axes& axes, Sharding sharding, const Shape& shape) {
+  constexpr int64_t kMinElements = 1 << 14;
+  if (tile_count(axes) <= 2 || product(local_shape(sharding, shape, 0)) < kMinElements) return sharding;
+  const int64_t dim = std::ranges::max(iota(shape.size()), {}, [&](int64_t d) {
+    return sharding.dims[d].empty() ? std::min(shape[d], 8 * tile_count(axes)) : 0;
+  });
+  if (sharding.dims[dim].empty()) sharding.dims[dim] = canonical({{shape[dim], axes}});
+  return sharding;
+}
+
 }  // namespace
 
 const char* to_string(Collective kind) {
-  static constexpr std::array names{"none",           "all_reduce", "all_gather",
-                                    "reduce_scatter", "all_to_all", "collective_permute"};
+  static constexpr std::array names{"none",       "all_reduce",         "all_gather",        "reduce_scatter",
+                                    "all_to_all", "collective_permute", "rest_of_all_reduce"};
   return names.at(static_cast<size_t>(kind));
 }
 
@@ -35,7 +48,9 @@ std::vector<ReshardStep> plan_reshard(const Shape& shape, const Sharding& from, 
       steps.push_back({Collective::reduce_scatter, {current.dims, unscattered, from.reduction}});
     }
     if (!unscattered.empty()) {
-      steps.push_back({Collective::all_reduce, current});
+      const Sharding spread = spread_over(unscattered, current, shape);
+      steps.push_back({Collective::all_reduce, spread});
+      if (spread != current) steps.push_back({Collective::rest_of_all_reduce, current});
     } else {
       steps.back().to = current;
     }

@@ -14,6 +14,7 @@ enum class Collective : uint8_t {
   reduce_scatter,
   all_to_all,
   collective_permute,
+  rest_of_all_reduce,  // the gather that ends an all-reduce among many; only its bytes are counted
 };
 
 const char* to_string(Collective kind);

@@ -10,59 +10,91 @@ uint64_t next_stamp() {
   return ++last;
 }
 
+// The flags of pending values are those that `is_shared` last set.
+bool has_shared_part(const Entry& entry) {
+  const auto is_split = [](const LazyPtr& value) {
+    const PlacementPtr& placement = value->known_placement();
+    return value->per_device || (placement && !placement->sharding.axes().empty());
+  };
+  const auto is_shared = [&](const LazyPtr& value) {
+    return is_split(value) || (value->is_pending() && value->shared);
+  };
+  return std::ranges::any_of(entry.operands, is_shared) || std::ranges::any_of(entry.results, is_split);
+}
+
 Value describe(const Lazy& value, const PlacementPtr& placement) {
   return {*value.type, placement, value.parameter, value.per_device};
 }
 
 }  // namespace
 
-Cut::Cut(Tape& tape, const Lazy* target) : stamp_(next_stamp()) {
-  select(tape, target);
-  number_values();
+Cut::Cut(Tape& tape, const Lazy* target, Scope scope, const Lineages& also) : stamp_(next_stamp()) {
+  select(tape, target, scope, also);
+  number_values(also);
+}
+
+bool Cut::is_shared(const Tape& tape, const Lazy* target) {
+  bool any = false;
+  for (const Entry& entry : tape.entries) {
+    const bool shared = has_shared_part(entry);
+    for (const LazyPtr& result : entry.results) result->shared = shared;
+    any |= shared;
+  }
+  return target != nullptr ? target->shared : any;
 }
 
 Lazy& Cut::visit(const LazyPtr& value) const {
   if (value->stamp != stamp_) {
     value->stamp = stamp_;
     value->id = -1;
-    value->needed = value->kept = false;
+    value->needed = value->kept = value->feeds_shared = false;
   }
   return *value;
 }
 
-void Cut::select(Tape& tape, const Lazy* target) {
+void Cut::select(Tape& tape, const Lazy* target, Scope scope, const Lineages& also) {
   const auto wanted = [&](const LazyPtr& value) {
     Lazy& result = visit(value);
+    const bool for_others = also.contains(result.lineage);
     // Another thread may drop a tensor at any time, so this is settled once.
-    result.kept |= result.holders > 0;
-    return result.needed || (target != nullptr ? &result == target : result.kept);
+    result.kept |= result.holders > 0 || for_others;
+    return result.needed || for_others || (target != nullptr ? &result == target : result.kept);
   };
-  std::vector<bool> runs(tape.entries.size());
-  for (size_t i = runs.size(); i-- > 0;) {
+  enum class Fate : uint8_t { runs, stays, dies };
+  std::vector<Fate> fates(tape.entries.size());
+  for (size_t i = fates.size(); i-- > 0;) {
     const Entry& entry = tape.entries[i];
     // An op with no result is there for its effect, such as an assertion.
-    runs[i] = entry.results.empty() ? target == nullptr : std::ranges::count_if(entry.results, wanted) > 0;
+    const bool live = entry.results.empty() ? target == nullptr : std::ranges::count_if(entry.results, wanted) > 0;
+    const bool in_scope =
+        scope == Scope::all || target != nullptr || has_shared_part(entry) ||
+        std::ranges::any_of(entry.results, [](const LazyPtr& result) { return result->feeds_shared; });
+    const Fate otherwise = live || target != nullptr ? Fate::stays : Fate::dies;
+    fates[i] = live && in_scope ? Fate::runs : otherwise;
     for (const LazyPtr& operand : entry.operands) {
-      visit(operand).needed |= runs[i];
-      operand->kept |= target != nullptr && !runs[i];
+      visit(operand).needed |= live;
+      operand->kept |= fates[i] == Fate::stays;
+      operand->feeds_shared |= in_scope;
     }
   }
-  if (target == nullptr) {
-    taken_ = std::exchange(tape, {});
-    tape.entries.reserve(runs.size());
-    for (size_t i = 0; i < runs.size(); ++i) {
-      if (runs[i]) running_.push_back(&taken_.entries[i]);
-    }
-    return;
-  }
+  if (target == nullptr) taken_.writes = std::exchange(tape.writes, {});
   for (const Write& write : tape.writes) visit(write.before.value).kept = true;
-  std::vector<Entry> left;
-  for (size_t i = 0; i < runs.size(); ++i) (runs[i] ? taken_.entries : left).push_back(std::move(tape.entries[i]));
-  tape.entries = std::move(left);
-  for (const Entry& entry : taken_.entries) running_.push_back(&entry);
+  if (std::ranges::count(fates, Fate::stays) == 0) {
+    taken_.entries.swap(tape.entries);
+    tape.entries.reserve(fates.size());
+  } else {
+    std::vector<Entry> left;
+    for (size_t i = 0; i < fates.size(); ++i)
+      (fates[i] == Fate::stays ? left : taken_.entries).push_back(std::move(tape.entries[i]));
+    tape.entries = std::move(left);
+    std::erase(fates, Fate::stays);
+  }
+  for (size_t i = 0; i < fates.size(); ++i) {
+    if (fates[i] == Fate::runs) running_.push_back(&taken_.entries[i]);
+  }
 }
 
-void Cut::number_values() {
+void Cut::number_values(const Lineages& also) {
   ValueId next = 0;
   key_.reserve(running_.size() * 6);
   for (const Entry* entry : running_) {
@@ -71,13 +103,14 @@ void Cut::number_values() {
       if (operand->id < 0) {
         operand->id = next++;
         inputs_.push_back(operand);
-        if (operand->host.defined() && outlives_the_cut(*operand)) outputs_.push_back(operand);
+        if (operand->host.defined() && (outlives(*operand) || also.contains(operand->lineage)))
+          outputs_.push_back(operand);
       }
       key_.push_back(operand->id);
     }
     for (const LazyPtr& result : entry->results) {
       result->id = next++;
-      if (outlives_the_cut(*result)) outputs_.push_back(result);
+      if (outlives(*result)) outputs_.push_back(result);
     }
   }
   key_.push_back(-1);
@@ -111,11 +144,17 @@ Graph Cut::graph() const {
   return graph;
 }
 
+std::vector<LazyPtr> Cut::inputs_and_outputs() const {
+  std::vector<LazyPtr> values = inputs_;
+  values.insert(values.end(), outputs_.begin(), outputs_.end());
+  return values;
+}
+
 std::vector<Input> Cut::inputs() const {
   std::vector<Input> inputs;
   inputs.reserve(inputs_.size());
   for (const LazyPtr& input : inputs_) {
-    inputs.push_back({input->buffer, input->host, input->buffer && !outlives_the_cut(*input)});
+    inputs.push_back({input->buffer, input->host, input->buffer && !outlives(*input)});
   }
   return inputs;
 }
@@ -126,9 +165,10 @@ std::vector<c10::IValue> Cut::scalars() const {
   return all;
 }
 
-void Cut::hand_over(const std::vector<BufferPtr>& buffers) {
+void Cut::hand_over(const std::vector<BufferPtr>& buffers, bool uploads) {
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    snapshots_.push_back(std::exchange(outputs_[i]->host, {}));
+    if (snapshots_.emplace_back(outputs_[i]->host).defined() && !uploads) continue;
+    outputs_[i]->host.reset();
     outputs_[i]->buffer = buffers[i];
   }
 }

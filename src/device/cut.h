@@ -1,6 +1,8 @@
 // A part of the tape, taken off to be run.
 #pragma once
 
+#include <unordered_set>
+
 #include "device/tape.h"
 #include "runtime/execution.h"
 
@@ -8,9 +10,17 @@ namespace plait {
 
 class Cut final : public Execution::Undo {
  public:
-  // With a `target`, takes only its ancestors, and leaves the rest pending. Without, empties the tape, and computes
-  // the values that are still held.
-  Cut(Tape& tape, const Lazy* target);
+  // An op is shared if it depends on a tensor that is split or per-device. The others each process can run alone.
+  enum class Scope : uint8_t { all, shared };
+  using Lineages = std::unordered_set<uint64_t>;
+
+  // With a `target`, takes only its ancestors, and leaves the rest pending. Without, computes the values that are
+  // still held and empties the tape, except that a shared cut leaves the ops that lead to no shared one.
+  // `also` are values that other processes hold.
+  Cut(Tape& tape, const Lazy* target, Scope scope = Scope::all, const Lineages& also = {});
+
+  // Whether the target, or without one any op on the tape, is shared.
+  static bool is_shared(const Tape& tape, const Lazy* target);
 
   bool empty() const { return running_.empty(); }
   // Equal keys mean equal graphs.
@@ -18,19 +28,24 @@ class Cut final : public Execution::Undo {
   Graph graph() const;
   const std::vector<const Entry*>& running() const { return running_; }
 
+  const std::vector<LazyPtr>& input_values() const { return inputs_; }
+  const std::vector<LazyPtr>& outputs() const { return outputs_; }
+  std::vector<LazyPtr> inputs_and_outputs() const;
+  bool outlives(const Lazy& value) const { return value.holders > 0 || (value.stamp == stamp_ && value.kept); }
+
   std::vector<Input> inputs() const;
   std::vector<c10::IValue> scalars() const;
   // From now on the outputs are on the devices.
-  void hand_over(const std::vector<BufferPtr>& buffers);
+  // Without `uploads`, those stay on the host.
+  void hand_over(const std::vector<BufferPtr>& buffers, bool uploads);
   // Reverses `hand_over`, and gives back all that was taken.
   Tape take_back();
 
  private:
   // Resets the value's scratch space if this cut has not seen it yet.
   Lazy& visit(const LazyPtr& value) const;
-  void select(Tape& tape, const Lazy* target);
-  void number_values();
-  bool outlives_the_cut(const Lazy& value) const { return value.holders > 0 || value.kept; }
+  void select(Tape& tape, const Lazy* target, Scope scope, const Lineages& also);
+  void number_values(const Lineages& also);
 
   uint64_t stamp_;
   Tape taken_;

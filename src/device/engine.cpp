@@ -29,10 +29,15 @@ std::exception_ptr too_late_to_undo(const std::exception_ptr& cause) {
 
 }  // namespace
 
-void Engine::start(int64_t device_count) {
+Engine::Engine(int64_t local_count, Peers* peers)
+    : peers_(peers), runtime_(local_count, peers), programs_(topology()) {
+  if (peers != nullptr) agreement_ = new Agreement(*peers, runtime_);
+}
+
+void Engine::start(int64_t local_count, Peers* peers) {
   PLAIT_ASSERT(!started());
   watch_for_forks();
-  engine = new Engine(device_count);
+  engine = new Engine(local_count, peers);
 }
 
 bool Engine::started() { return engine != nullptr; }
@@ -66,7 +71,15 @@ void Engine::sync() {
   const auto pairs = parameters_with_gradients();
   Recorder recorder;
   raise_if_failed();
-  for (const auto& [parameter, gradient] : pairs) recorder.place_gradient(parameter, gradient);
+  // Processes may have met their parameters in different orders, as by going through a set.
+  Shape order = iota(pairs.size());
+  if (peers_ != nullptr) {
+    std::ranges::stable_sort(order, {}, [&](int64_t i) {
+      const LazyPtr& value = cell_of(pairs[i].second).content().value;
+      return value ? value->lineage : 0;
+    });
+  }
+  for (const int64_t i : order) recorder.place_gradient(pairs[i].first, pairs[i].second);
   recorder.keep_updated_tensors_in_place();
   ++epoch_;
   uploaded_bytes_ = partial_cuts_ = 0;
@@ -87,7 +100,10 @@ void Engine::materialize(const at::Tensor& tensor) {
   while (value && value->is_pending()) {
     // Models test their masks in the middle of a step. That should not cut the step in two. But only a full cut
     // lets go of what was overwritten, so a loop must not go on with partial ones for ever.
-    if (!value->from_parameter && cell_of(tensor).written_in != epoch_ && ++partial_cuts_ <= kMaxPartialCuts) {
+    const bool is_own_business =
+        peers_ != nullptr && !Cut::is_shared(tape_, value.get()) && Cut::is_shared(tape_, nullptr);
+    if (is_own_business ||
+        (!value->from_parameter && cell_of(tensor).written_in != epoch_ && ++partial_cuts_ <= kMaxPartialCuts)) {
       launch(value.get());
       PLAIT_ASSERT(!value->is_pending());
     } else {
@@ -103,14 +119,29 @@ void Engine::materialize(const at::Tensor& tensor) {
 }
 
 void Engine::launch(const Lazy* target) {
-  auto cut = std::make_unique<Cut>(tape_, target);
-  if (cut->empty()) return;
+  while (peers_ != nullptr && Cut::is_shared(tape_, target)) {
+    // Every process then knows of the same failures.
+    runtime_.wait_for_commits();
+    raise_if_failed();
+    launch(target, Cut::Scope::shared);
+    if (target != nullptr) return;
+  }
+  launch(target, Cut::Scope::all);
+}
+
+void Engine::launch(const Lazy* target, Cut::Scope scope) {
+  const bool shared = scope == Cut::Scope::shared;
+  auto cut = std::make_unique<Cut>(tape_, target, scope);
   std::unique_ptr<Execution> execution;
   try {
-    execution = runtime_.prepare(programs_.get(*cut), cut->inputs(), cut->scalars());
+    if (shared) agreement_->settle(cut, tape_, target);
+    if (cut->empty()) return;
+    std::vector<Input> inputs = cut->inputs();
+    if (shared) agreement_->restrict_donation(inputs);
+    execution = runtime_.prepare(programs_.get(*cut), std::move(inputs), cut->scalars(), shared);
   } catch (...) {
-    // The graph cannot be compiled. It fails as a whole, or every later step would meet it again.
-    const uint64_t first = cut->running().front()->serial;
+    // The graph fails as a whole, or every later step would meet it again.
+    const uint64_t first = cut->empty() ? serial_ + 1 : cut->running().front()->serial;
     for (const Entry* entry : cut->running()) {
       for (const LazyPtr& result : entry->results) result->error = std::current_exception();
     }
@@ -120,9 +151,13 @@ void Engine::launch(const Lazy* target) {
   }
   execution->locations.reserve(cut->running().size());
   for (const Entry* entry : cut->running()) execution->locations.push_back(entry->location);
-  cut->hand_over(execution->outputs());
+  // What one process runs alone must not change how the others' programs see an upload.
+  cut->hand_over(execution->outputs(), /*uploads=*/shared || peers_ == nullptr);
+  // A worker lets go of the cut as soon as it has committed.
+  const std::vector<LazyPtr> touched = shared ? cut->inputs_and_outputs() : std::vector<LazyPtr>{};
   execution->undo = std::move(cut);
   runtime_.launch(std::move(execution));
+  if (shared) agreement_->keep(touched);
 }
 
 void Engine::raise_if_failed() {

@@ -7,6 +7,7 @@
 
 #include <mutex>
 
+#include "device/agreement.h"
 #include "device/program_cache.h"
 #include "device/view_plan.h"
 #include "runtime/runtime.h"
@@ -20,11 +21,13 @@ struct Report : Metrics {
 class Engine {
  public:
   // Once a process.
-  static void start(int64_t device_count);
+  // `peers` is null if it is the only one.
+  static void start(int64_t local_count, Peers* peers);
   static bool started();
   static Engine& get();
 
-  int64_t device_count() const { return runtime_.device_count(); }
+  const Topology& topology() const { return runtime_.topology(); }
+  Peers* peers() const { return peers_; }
   const std::vector<MemoryPool*>& pools() const { return runtime_.pools(); }
 
   // These take the mutex, and raise the error of a step that has failed.
@@ -50,15 +53,18 @@ class Engine {
   friend class Recorder;
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
-  explicit Engine(int64_t device_count) : runtime_(device_count), programs_(device_count) {}
+  Engine(int64_t local_count, Peers* peers);
 
   std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
   // These need the mutex.
   void launch(const Lazy* target);
+  void launch(const Lazy* target, Cut::Scope scope);
   void raise_if_failed();
 
   std::mutex mutex_;
+  Peers* peers_;
   Runtime runtime_;
+  Agreement* agreement_ = nullptr;
   ProgramCache programs_;
   RecipeCache recipes_;
   ViewPlanner views_{recipes_};

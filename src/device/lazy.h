@@ -44,6 +44,8 @@ struct Lazy {
   bool per_device = false;
   // The least and greatest element of integers that came from the host, so that a bad id is refused at the call.
   std::optional<std::pair<int64_t, int64_t>> extremes;
+  // See lineage.h.
+  uint64_t lineage = 0;
   // The cells whose content it is. Only values that something holds are computed.
   std::atomic<int> holders{0};
 
@@ -52,6 +54,8 @@ struct Lazy {
   ValueId id = -1;
   bool needed = false;
   bool kept = false;
+  bool shared = false;
+  bool feeds_shared = false;
 
   bool is_pending() const { return !host.defined() && !buffer && !error; }
   const PlacementPtr& known_placement() const { return buffer ? buffer->placement : placement; }

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/hash.h"
 #include "compiler/rule.h"
 
 namespace plait {
@@ -41,6 +42,7 @@ bool runs_on_host(const c10::OperatorHandle& op, const std::string& family) {
 OpTraits examine(const c10::OperatorHandle& op) {
   OpTraits traits;
   traits.name = full_name(op);
+  traits.name_hash = static_cast<int64_t>(hash_bytes(traits.name.data(), traits.name.size()));
   traits.family = op_family(traits.name);
   traits.pointwise = is_pointwise(op, traits.family);
   traits.runs_on_host = runs_on_host(op, traits.family);

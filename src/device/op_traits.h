@@ -21,6 +21,7 @@ struct OpTraits {
 
   // "aten::add_.Tensor"
   std::string name;
+  int64_t name_hash = 0;
   std::string family;
   bool pointwise = false;
   // Its results' shapes depend on data, or its code is not ATen's, so it runs at once, on the host.

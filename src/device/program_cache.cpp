@@ -38,9 +38,9 @@ std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut) {
   if (const auto* known = programs_.find(cut.key())) return *known;
   Graph graph = cut.graph();
   if (!warned_) watch_for_recompiling(graph);
-  auto executable = std::make_shared<const Executable>(compile(std::move(graph)), device_count_);
+  auto executable = std::make_shared<const Executable>(compile(std::move(graph)), topology_);
   ++compiles;
-  return programs_.insert(cut.key(), executable, (executable->steps.size() + 4) * (device_count_ + 1));
+  return programs_.insert(cut.key(), executable, (executable->steps.size() + 4) * (topology_.local_count + 1));
 }
 
 void ProgramCache::watch_for_recompiling(const Graph& graph) {

@@ -9,7 +9,7 @@ namespace plait {
 
 class ProgramCache {
  public:
-  explicit ProgramCache(int64_t device_count) : device_count_(device_count) {}
+  explicit ProgramCache(const Topology& topology) : topology_(topology) {}
 
   std::shared_ptr<const Executable> get(const Cut& cut);
 
@@ -24,7 +24,7 @@ class ProgramCache {
 
   void watch_for_recompiling(const Graph& graph);
 
-  int64_t device_count_;
+  Topology topology_;
   // The cost of a program is its nodes, for every device and once more: some hundred megabytes in all.
   Cache<std::shared_ptr<const Executable>> programs_{600'000};
   std::map<std::pair<Location, Location>, Step> steps_;

@@ -7,13 +7,14 @@
 #include <array>
 #include <optional>
 
+#include "base/hash.h"
 #include "device/lazy.h"
 #include "ir/ops.h"
 
 namespace plait {
 
 struct Recipe {
-  // Never reused, so that it can stand for the call and all its types in the key of a graph.
+  // A hash that stands for the call and all its types in the key of a graph. It is the same in every process.
   int64_t id = 0;
   // Null for an ATen op that cannot be recorded with these arguments.
   CallPtr call;
@@ -39,7 +40,7 @@ class RecipeCache {
   const RecipePtr* find(const Key& key) { return recipes_.find(key); }
 
   RecipePtr insert(Key key, Recipe recipe) {
-    recipe.id = ++last_id_;
+    recipe.id = static_cast<int64_t>(hash_of(key));
     return recipes_.insert(std::move(key), std::make_shared<Recipe>(std::move(recipe)));
   }
 
@@ -64,7 +65,7 @@ class RecipeCache {
  private:
   // Some hundred distinct steps' worth.
   Cache<RecipePtr> recipes_{1 << 15};
-  int64_t last_id_ = 0;
+
   Key key_;
 };
 

@@ -49,7 +49,7 @@ void append_value(Key& key, const c10::IValue& value, bool lifted) {
 
 RecipePtr recipe_for(const c10::OperatorHandle& op, const OpTraits& traits, Arguments arguments) {
   thread_local Key key;
-  key.assign({std::bit_cast<int64_t>(&traits), static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
+  key.assign({traits.name_hash, static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
   for (size_t i = 0; i < arguments.size(); ++i) append_value(key, arguments[i], traits.arguments[i].lifted);
   if (RecipePtr known = Engine::get().find_recipe(key)) return known;
   Key own = key;  // the Meta kernel may record ops of its own
@@ -117,8 +117,9 @@ void resize_out_arguments(const Recipe& recipe, Arguments arguments) {
 // Ids that came from the host can be checked now. Python then stops where it would on the CPU, before an optimizer
 // has counted the step or made state from its gradients.
 void check_known_ids(const OpTraits& traits, const Lazies& operands, Arguments arguments) {
-  if (operands.size() < 2 || !operands[1]->extremes) return;
-  const auto [least, greatest] = *operands[1]->extremes;
+  const auto extremes = operands.size() < 2 ? std::nullopt : operands[1]->extremes;
+  if (!extremes) return;
+  const auto [least, greatest] = *extremes;
   const Shape& shape = operands[0]->type->shape;
   if (traits.family == "embedding") {
     TORCH_CHECK_INDEX(least >= 0 && greatest < shape[0], "index out of range in self");

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "device/backward_lines.h"
+#include "device/lineage.h"
 #include "ir/ops.h"
 #include "ir/view.h"
 
@@ -57,9 +58,11 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
     per_device |= operand->per_device;
     if (operand->host.defined() && !operand->parameter) engine_.uploaded_bytes_ += operand->type->bytes();
   }
+  const uint64_t lineage = engine_.peers() != nullptr ? lineage_of(*recipe, operands, scalars) : 0;
   Lazies results;
   for (const LayoutPtr& layout : recipe->results) {
     Lazy& result = *results.emplace_back(std::make_shared<Lazy>(type_of(layout)));
+    result.lineage = lineage + results.size();
     result.placement = recipe->placement;
     result.parameter = recipe->parameter;
     result.from_parameter = from_parameter || recipe->parameter;
@@ -70,8 +73,13 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
   if (entries.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) engine_.too_long_ = true;
   return entries
       .emplace_back(std::move(recipe), std::move(operands), std::move(results), std::move(scalars), location_,
-                    ++engine_.serial_)
+                    ++engine_.serial_, lineage)
       .results;
+}
+
+at::Tensor Recorder::assemble(const Buffer& buffer) {
+  return buffer.assemble(engine_.topology().first_device(),
+                         [&](int64_t device) { return engine_.agreement_->fetch(buffer, device); });
 }
 
 LazyPtr Recorder::upload(at::Tensor snapshot) {
@@ -81,6 +89,7 @@ LazyPtr Recorder::upload(at::Tensor snapshot) {
         std::ranges::minmax(std::span(snapshot.const_data_ptr<int64_t>(), snapshot.numel()));
     value->extremes = {least, greatest};
   }
+  if (engine_.peers() != nullptr) value->lineage = hash_of(snapshot);
   value->host = std::move(snapshot);
   return value;
 }

@@ -24,6 +24,9 @@ class Recorder {
   // The same with one element for those that the tensor repeats, which only a fill may do.
   void write_distinct(const at::Tensor& tensor, LazyPtr value);
 
+  // The whole of a computed value, on the host. It must not be written to.
+  at::Tensor assemble(const Buffer& buffer);
+
   // `snapshot` is a CPU tensor that nothing else refers to.
   LazyPtr upload(at::Tensor snapshot);
   LazyPtr full(const TensorType& type, const c10::Scalar& value);

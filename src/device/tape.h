@@ -18,6 +18,7 @@ struct Entry {
   Location location;
   // Counts up over the life of the process.
   uint64_t serial;
+  uint64_t lineage;
 };
 
 // What a cell held before it was written to, so that the write can be undone.

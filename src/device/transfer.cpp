@@ -18,8 +18,22 @@ struct HostScope {
   c10::impl::ExcludeDispatchKeyGuard no_python{c10::python_ks};
 };
 
+// The processes have no name for shards that each brought by itself until those have been part of a program.
+void introduce_to_peers(const at::Tensor& tensor) {
+  Recorder recorder;
+  Cell& cell = cell_of(tensor);
+  const LazyPtr value = cell.content().value;
+  if (!value || !value->buffer || value->buffer->shard_hashes.empty() || value->buffer->number != 0) return;
+  const auto make = [](Recipe&) { return ops::unary(ops::kReshape); };
+  cell.set_value(
+      recorder.apply(recorder.recipes().own(ops::kReshape, {value->type.get()}, *value->type, {}, make), {value}));
+}
+
 void download(const at::Tensor& target, const at::Tensor& source) {
-  if (source.storage().nbytes() > std::max(kSmallStorageBytes, 4 * source.nbytes())) {
+  // One process must be able to read without the others, so there it cannot run a program for that.
+  const bool alone = Engine::get().peers() == nullptr;
+  if (!alone) introduce_to_peers(source);
+  if (alone && source.storage().nbytes() > std::max(kSmallStorageBytes, 4 * source.nbytes())) {
     at::Tensor part;
     {
       Recorder recorder;
@@ -33,7 +47,7 @@ void download(const at::Tensor& target, const at::Tensor& source) {
   at::Tensor seen;
   while (!seen.defined()) {
     Engine::get().materialize(source);
-    const Recorder lock;
+    Recorder recorder;
     const Content& content = cell_of(source).content();
     if (!content.value) {
       seen = at::Tensor(at::detail::empty_cpu({}, source.scalar_type())).zero_();
@@ -42,7 +56,7 @@ void download(const at::Tensor& target, const at::Tensor& source) {
                         "plait: a per-device tensor has a different value on each device, so it cannot be read. "
                         "Return it from shard_map, or look at it with plait.local_shards.");
       const Lazy& value = *content.value;
-      seen = view_on_host(value.buffer ? value.buffer->assemble() : value.host, *content.layout, source);
+      seen = view_on_host(value.buffer ? recorder.assemble(*value.buffer) : value.host, *content.layout, source);
     }
   }
   if (source.is_conj()) seen = seen.conj();

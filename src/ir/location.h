@@ -6,7 +6,7 @@
 
 namespace plait {
 
-enum class Location : uint32_t { unknown = 0 };
+enum class Location : uint32_t { unknown = 0, last = UINT32_MAX };
 
 Location intern_location(const std::string& file, int line);
 // "train.py:12"

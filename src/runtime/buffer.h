@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <exception>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -14,14 +15,21 @@ namespace plait {
 struct Buffer {
   TensorType type;
   PlacementPtr placement;
-  // By device. Each device's thread writes its own; the host may read them once `execution` has finished.
+  // By device, the local ones alone. Each device's thread writes its own;
+  // the host may read them once `execution` has finished.
   std::vector<at::Tensor> shards;
   uint64_t execution = 0;
   // Set if that execution failed too late to be undone.
   std::exception_ptr error;
 
-  // The whole tensor. It may be a device's own shard, so it must not be written to or kept.
-  at::Tensor assemble() const;
+  // With several processes: what they all call it, once it has been part of a launch. If this process brought
+  // the shards itself, their hashes.
+  int64_t number = 0;
+  Key shard_hashes{};
+
+  // The whole tensor, as `device` would gather it. `fetch` gives the shards that are not here. The result may be a
+  // device's own shard, so it must not be written to.
+  at::Tensor assemble(int64_t device = 0, const std::function<at::Tensor(int64_t)>& fetch = nullptr) const;
 };
 
 using BufferPtr = std::shared_ptr<Buffer>;

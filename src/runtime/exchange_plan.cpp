@@ -29,28 +29,35 @@ std::vector<Piece> pieces_for(const Graph& program, const Node& node, int64_t de
 
 }  // namespace
 
-std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node, int64_t device_count) {
+std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node, const Topology& topology) {
   if (!node.is(ops::kReshard) && !node.is(ops::kGroupExchange) && !node.is(ops::kSendTo)) return std::nullopt;
   const Op op(program, node);
   const Value& source = program.values[node.operands[0]];
   ExchangePlan plan{
       std::get<std::string>(op.attribute("kind")),
       op.has("reduction") ? static_cast<Reduction>(op.integer("reduction")) : source.sharding.reduction,
-      std::vector<ExchangePlan::Role>(device_count)};
-  for (int64_t device = 0; device < device_count; ++device) {
+      std::vector<ExchangePlan::Role>(topology.device_count())};
+  bool moves_data = false;
+  for (int64_t device = 0; device < topology.device_count(); ++device) {
     ExchangePlan::Role& role = plan.roles[device];
     role.pieces = pieces_for(program, node, device);
     for (const Piece& piece : role.pieces) {
       for (const int64_t peer : piece.peers) {
         if (peer == device) continue;
         role.bytes_received += piece.elements() * element_bytes(source.type.dtype);
-        if (std::ranges::count(role.peers, peer) > 0) continue;
-        role.peers.push_back(peer);
-        ++plan.roles[peer].readers;
+        moves_data = true;
+        if (!topology.is_local(peer)) continue;
+        if (!topology.is_local(device)) {
+          plan.roles[peer].sends.push_back({device, {{}, piece.spans}});
+        } else if (std::ranges::count(role.neighbours, peer) == 0) {
+          role.neighbours.push_back(peer);
+          ++plan.roles[peer].readers;
+        }
       }
     }
+    if (!topology.is_local(device)) role.pieces = {};
   }
-  if (std::ranges::all_of(plan.roles, [](const auto& role) { return role.peers.empty(); })) plan.kind = "none";
+  if (!moves_data) plan.kind = "none";
   return plan;
 }
 

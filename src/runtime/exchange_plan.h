@@ -5,6 +5,7 @@
 #include <string>
 
 #include "ir/graph.h"
+#include "runtime/topology.h"
 #include "sharding/exchange.h"
 
 namespace plait {
@@ -12,20 +13,22 @@ namespace plait {
 struct ExchangePlan {
   struct Role {
     std::vector<Piece> pieces;
-    // The other devices that this one reads, and the number of those that read it.
-    Shape peers;
+    // The other devices of its process that this one reads, and the number of those that read it.
+    Shape neighbours;
     int readers = 0;
+    // The pieces of its shard that devices of other processes need.
+    std::vector<std::pair<int64_t, Piece>> sends;
     int64_t bytes_received = 0;
   };
 
   // As `metrics` spells it; "none" if it is not counted.
   std::string kind;
   Reduction reduction = Reduction::sum;
-  // By device. A device with no pieces gets zeros.
+  // By device; only the local ones are complete. A device with no pieces gets zeros.
   std::vector<Role> roles;
 };
 
 // Nothing for a node that is no collective.
-std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node, int64_t device_count);
+std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node, const Topology& topology);
 
 }  // namespace plait

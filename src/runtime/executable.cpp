@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "compiler/overlap.h"
+#include "compiler/reshard.h"
 #include "ir/ops.h"
 #include "runtime/shared_work.h"
 
@@ -30,7 +32,7 @@ Step::Local localize(const Graph& program, const Node& node, int64_t device) {
 // The layers of a model repeat their reshards, and planning one takes time for every pair of devices.
 class ExchangePlanner {
  public:
-  explicit ExchangePlanner(int64_t device_count) : device_count_(device_count) {}
+  explicit ExchangePlanner(const Topology& topology) : topology_(topology) {}
 
   std::shared_ptr<const ExchangePlan> plan(const Graph& program, const Node& node) {
     if (!node.is(ops::kReshard)) return make(program, node);
@@ -46,13 +48,22 @@ class ExchangePlanner {
 
  private:
   std::shared_ptr<const ExchangePlan> make(const Graph& program, const Node& node) const {
-    std::optional<ExchangePlan> plan = plan_exchange(program, node, device_count_);
+    std::optional<ExchangePlan> plan = plan_exchange(program, node, topology_);
     return plan ? std::make_shared<ExchangePlan>(std::move(*plan)) : nullptr;
   }
 
-  int64_t device_count_;
+  Topology topology_;
   std::map<Key, std::shared_ptr<const ExchangePlan>> reshards_;
 };
+
+void schedule_offers(const Graph& program, std::vector<Step>& steps) {
+  std::vector<int> ready_at(program.values.size());
+  for (int n = 0; n < std::ssize(steps); ++n) {
+    const Node& node = program.nodes[n];
+    for (const ValueId result : node.results) ready_at[result] = n + 1;
+    if (steps[n].exchange) steps[std::max(ready_at[node.operands[0]], n - 2 * kOverlapWindow)].offers.push_back(n);
+  }
+}
 
 void mark_last_uses(const Graph& program, std::vector<Step>& steps) {
   std::vector<bool> read_later(program.values.size());
@@ -77,15 +88,15 @@ void Counts::add(const Counts& other) {
   for (size_t d = 0; d < bytes_received.size(); ++d) bytes_received[d] += other.bytes_received[d];
 }
 
-Executable::Executable(Graph compiled, int64_t device_count)
-    : program(share_replicated_products(std::move(compiled), joined({{1, device_count}}))) {
+Executable::Executable(Graph compiled, const Topology& topology)
+    : program(share_replicated_products(std::move(compiled), topology.local_axes())) {
+  const int64_t device_count = topology.device_count();
   counts.bytes_received.resize(device_count);
-  ExchangePlanner planner(device_count);
+  ExchangePlanner planner(topology);
   for (const Node& node : program.nodes) {
     Step& step = steps.emplace_back();
     for (int i = 0; i < std::ssize(node.operands); ++i) step.written.push_back(node.call->writes(i));
-    for (int64_t device = 0; device < device_count; ++device)
-      step.locals.push_back(localize(program, node, device));
+    for (const int64_t device : topology.local_devices()) step.locals.push_back(localize(program, node, device));
     if (node.may_fail) commit_point = steps.size();
     if (node.gathered) ++counts.gathered_ops[node.call->op];
     step.exchange = planner.plan(program, node);
@@ -95,12 +106,13 @@ Executable::Executable(Graph compiled, int64_t device_count)
     }
     step.exchange_index = exchange_count++;
     if (step.exchange->kind == "none") continue;
-    ++counts.collectives[step.exchange->kind];
+    if (step.exchange->kind != to_string(Collective::rest_of_all_reduce)) ++counts.collectives[step.exchange->kind];
     for (int64_t device = 0; device < device_count; ++device) {
       counts.bytes_received[device] += step.exchange->roles[device].bytes_received;
     }
   }
   mark_last_uses(program, steps);
+  schedule_offers(program, steps);
   const auto first_update = std::ranges::find_if(program.nodes, &Node::updates_parameter);
   first_commit_point = std::max<size_t>(commit_point, first_update - program.nodes.begin());
 }

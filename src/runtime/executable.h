@@ -22,13 +22,15 @@ struct Step {
   Kernel kernel;
   std::shared_ptr<const ExchangePlan> exchange;
   int exchange_index = -1;
+  // The steps whose sources are offered just before this one runs. It may be one of them.
+  std::vector<int> offers;
 
   // By operand: no later step reads it; the op writes to it.
   std::vector<bool> last_use;
   std::vector<bool> written;
   // By result.
   std::vector<bool> unread;
-  // By device.
+  // By local device.
   std::vector<Local> locals;
 };
 
@@ -43,7 +45,7 @@ struct Counts {
 };
 
 struct Executable {
-  Executable(Graph compiled, int64_t device_count);
+  Executable(Graph compiled, const Topology& topology);
 
   Graph program;
   // One a node.

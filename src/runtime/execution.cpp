@@ -6,6 +6,11 @@
 namespace plait {
 namespace {
 
+std::string message_of(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
 // A small view must not keep a large buffer alive after the step.
 at::Tensor compact(at::Tensor tensor) {
   return tensor.storage().nbytes() > tensor.nbytes() + tensor.nbytes() / 8 ? tensor.clone() : std::move(tensor);
@@ -23,68 +28,95 @@ at::Tensor conform(const Frame& frame, int index, at::Tensor result) {
 }  // namespace
 
 Execution::Execution(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
-                     std::vector<c10::IValue> scalars, int64_t device_count, bool spin)
+                     std::vector<c10::IValue> scalars, const Reach& reach)
     : executable_(std::move(executable)),
       inputs_(std::move(inputs)),
       scalars_(std::move(scalars)),
-      commit_point_(executable_->has_run ? executable_->commit_point : executable_->first_commit_point),
-      transport_(executable_->exchange_count, device_count, spin) {
+      // Processes may differ in what they have run, and must commit at the same point.
+      commit_point_(executable_->has_run && reach.peers == nullptr ? executable_->commit_point
+                                                                   : executable_->first_commit_point),
+      transport_(executable_->exchange_count, reach) {
   for (const ValueId id : executable_->program.outputs) {
     const Value& value = executable_->program.values[id];
-    outputs_.push_back(
-        std::make_shared<Buffer>(value.type, value.placement, std::vector<at::Tensor>(device_count)));
+    outputs_.push_back(std::make_shared<Buffer>(value.type, value.placement,
+                                                std::vector<at::Tensor>(reach.topology.device_count())));
   }
 }
 
 bool Execution::run(int64_t device) {
-  int origin = -1;
+  Run run{device, std::vector<at::Tensor>(executable_->program.values.size())};
   try {
-    run_steps(device, origin);
+    run_steps(run);
     return true;
   } catch (const Aborted&) {
-    return false;
-  } catch (...) {
-    fail(origin);
-    return false;
+    abort();
+  } catch (const std::exception& error) {
+    note_failure(run.origin);
+    abort();
+    if (Peers* peers = transport_.reach().peers)
+      peers->give_up(concat("rank ", peers->rank(), " failed: ", message_of(error)));
   }
+  return false;
 }
 
 void Execution::abort() { transport_.abort(); }
 
-void Execution::fail(int origin) {
+void Execution::note_failure(int origin) {
   const Location location = origin >= 0 && origin < std::ssize(locations) ? locations[origin] : Location::unknown;
   const std::string context = concat("The op was called at ", to_string(location), ", and plait ran it later.");
   std::exception_ptr error;
   try {
     throw;
+  } catch (const c10::DistError&) {
+    error = std::current_exception();
   } catch (c10::Error& thrown) {
     thrown.add_context(context);
     error = std::current_exception();
   } catch (const std::exception& thrown) {
     error = std::make_exception_ptr(std::runtime_error(concat(thrown.what(), "\n", context)));
-  } catch (...) {
-    error = std::current_exception();
   }
-  {
-    const std::scoped_lock lock(failure_mutex_);
-    if (!failure || origin < failure->origin) failure = {error, origin};
+  const std::scoped_lock lock(failure_mutex_);
+  if (!failure || origin < failure->origin) failure = {error, origin};
+}
+
+// Every process takes the earliest failure of any.
+void Execution::agree_on_failure(Peers& peers) {
+  std::string own;
+  try {
+    if (failure) std::rethrow_exception(failure->error);
+  } catch (const std::exception& error) {
+    const bool of_index = dynamic_cast<const c10::IndexError*>(&error) != nullptr;
+    own = concat(failure.value_or(Failure{}).origin, of_index ? " I" : " R", message_of(error),
+                 " It failed on rank ", peers.rank(), ".");
   }
-  abort();
+  for (const std::string& report : peers.share({Channel::commit, {transport_.reach().number}}, own, "in a step")) {
+    if (report.empty() || (failure && failure->origin <= std::stoi(report))) continue;
+    const size_t kind = report.find(' ') + 1;
+    const c10::SourceLocation here{__func__, __FILE__, __LINE__};
+    const std::string message = report.substr(kind + 1);
+    failure = {report[kind] == 'I' ? std::make_exception_ptr(c10::IndexError(here, message))
+                                   : std::make_exception_ptr(c10::Error(here, message)),
+               std::stoi(report)};
+  }
 }
 
 void Execution::commit(int64_t device) {
-  if (transport_.barrier()) {
+  transport_.barrier([&] {
+    if (Peers* peers = transport_.reach().peers) agree_on_failure(*peers);
+    if (failure) throw Aborted();
     undo.reset();
     for (Input& input : inputs_) input.host.reset();
-  }
+    committed_ = true;
+  });
   for (const Input& input : inputs_) {
     if (input.donated) input.buffer->shards[device].reset();
   }
 }
 
-void Execution::run_steps(int64_t device, int& origin) {
+void Execution::run_steps(Run& run) {
+  const int64_t device = run.device;
   const Graph& program = executable_->program;
-  std::vector<at::Tensor> values(program.values.size());
+  std::vector<at::Tensor>& values = run.values;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const ValueId id = program.inputs[i];
     const Input& input = inputs_[i];
@@ -94,8 +126,19 @@ void Execution::run_steps(int64_t device, int& origin) {
   for (size_t n = 0; n <= program.nodes.size(); ++n) {
     if (n == commit_point_) commit(device);
     if (n == program.nodes.size()) break;
-    origin = program.nodes[n].origin;
-    run_step(n, device, values);
+    run.origin = program.nodes[n].origin;
+    for (const int later : executable_->steps[n].offers) {
+      const Step& step = executable_->steps[later];
+      transport_.offer(step.exchange_index, *step.exchange, device, values[program.nodes[later].operands[0]]);
+    }
+    try {
+      run_step(n, run);
+    } catch (const std::exception&) {
+      if (transport_.reach().peers == nullptr || n >= commit_point_ || executable_->steps[n].exchange) throw;
+      note_failure(run.origin);
+      run.idle = true;
+      run_step(n, run);
+    }
   }
   for (size_t i = 0; i < outputs_.size(); ++i) {
     at::Tensor& output = values[program.outputs[i]];
@@ -103,10 +146,12 @@ void Execution::run_steps(int64_t device, int& origin) {
   }
 }
 
-void Execution::run_step(size_t index, int64_t device, std::vector<at::Tensor>& values) {
+void Execution::run_step(size_t index, Run& run) {
+  const int64_t device = run.device;
+  std::vector<at::Tensor>& values = run.values;
   const Node& node = executable_->program.nodes[index];
   const Step& step = executable_->steps[index];
-  const Step::Local& local = step.locals[device];
+  const Step::Local& local = step.locals[device - transport_.reach().topology.first_device()];
   Frame frame{executable_->program, node, device, local.result_shapes, scalars_.data() + node.first_scalar, {}, {}};
   for (size_t i = 0; i < node.operands.size(); ++i) {
     at::Tensor& held = values[node.operands[i]];
@@ -117,8 +162,8 @@ void Execution::run_step(size_t index, int64_t device, std::vector<at::Tensor>& 
 
   if (step.exchange) {
     frame.results[0] =
-        transport_.exchange(step.exchange_index, *step.exchange, device, frame.operands[0], local.result_shapes[0]);
-  } else if (local.idle) {
+        transport_.receive(step.exchange_index, *step.exchange, device, frame.operands[0], local.result_shapes[0]);
+  } else if (local.idle || run.idle) {
     for (int r = 0; r < std::ssize(node.results); ++r) {
       if (wanted(r))
         fill_with_identity(frame.results[r] = frame.new_result(r), frame.result_value(r).sharding.reduction);

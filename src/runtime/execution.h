@@ -35,11 +35,12 @@ class Execution {
   };
 
   Execution(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
-            std::vector<c10::IValue> scalars, int64_t device_count, bool spin);
+            std::vector<c10::IValue> scalars, const Reach& reach);
 
   // Does this device's part, or after `abort` none of it. Returns whether that went through. Never throws.
   bool run(int64_t device);
   void abort();
+  bool has_committed() const { return committed_; }
 
   const Executable& executable() const { return *executable_; }
   // One for each output of the program.
@@ -53,16 +54,28 @@ class Execution {
   std::optional<Failure> failure;
 
  private:
-  void run_steps(int64_t device, int& origin);
-  void run_step(size_t index, int64_t device, std::vector<at::Tensor>& values);
+  // One device's state.
+  struct Run {
+    int64_t device;
+    std::vector<at::Tensor> values;
+    int origin = -1;
+    // A kernel has failed. The device goes on with zeros, so that other processes are not left waiting.
+    bool idle = false;
+  };
+
+  void run_steps(Run& run);
+  void run_step(size_t index, Run& run);
   void commit(int64_t device);
-  void fail(int origin);
+  void agree_on_failure(Peers& peers);
+  // Takes the exception that is being handled.
+  void note_failure(int origin);
 
   std::shared_ptr<const Executable> executable_;
   std::vector<Input> inputs_;
   std::vector<c10::IValue> scalars_;
   std::vector<BufferPtr> outputs_;
   size_t commit_point_;
+  std::atomic<bool> committed_{false};
   Transport transport_;
   std::mutex failure_mutex_;
 };

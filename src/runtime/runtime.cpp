@@ -4,13 +4,11 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/thread_name.h>
-#include <omp.h>
-#include <sched.h>
+
+#include <algorithm>
 
 #include "base/message.h"
-
-// PyTorch has this where it uses MKL.
-extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int count);
+#include "runtime/threads.h"
 
 namespace plait {
 namespace {
@@ -18,25 +16,15 @@ namespace {
 // One runs while the next waits, so that the devices never idle and the host is at most two steps ahead.
 constexpr size_t kMaxQueued = 2;
 
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
-// For this thread alone, which at::set_num_threads is not.
-void use_threads(int count) {
-  at::get_num_threads();  // ATen sets a thread's count on first use, which would undo ours
-  omp_set_num_threads(count);
-  if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(count);
-}
-
 }  // namespace
 
-Runtime::Runtime(int64_t device_count)
-    : threads_per_device_(std::max(1, at::get_num_threads() / static_cast<int>(device_count))),
-      spin_(device_count <= usable_cores()) {
-  for (int64_t device = 0; device < device_count; ++device) pools_.push_back(new MemoryPool);
-  for (int64_t device = 0; device < device_count; ++device) workers_.emplace_back([this, device] { work(device); });
+Runtime::Runtime(int64_t local_count, Peers* peers)
+    : reach_{{local_count}, peers == nullptr && local_count <= usable_cores(), peers},
+      threads_per_device_(std::max(1, at::get_num_threads() / static_cast<int>(local_count))) {
+  if (peers != nullptr) reach_.topology = {local_count, peers->rank(), peers->count()};
+  for (int64_t i = 0; i < local_count; ++i) pools_.push_back(new MemoryPool);
+  if (peers != nullptr) peers->receive_into(*pools_[0]);
+  for (const int64_t device : topology().local_devices()) workers_.emplace_back([this, device] { work(device); });
 }
 
 Runtime::~Runtime() {
@@ -50,9 +38,11 @@ Runtime::~Runtime() {
 }
 
 std::unique_ptr<Execution> Runtime::prepare(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
-                                            std::vector<c10::IValue> scalars) const {
-  return std::make_unique<Execution>(std::move(executable), std::move(inputs), std::move(scalars), device_count(),
-                                     spin_);
+                                            std::vector<c10::IValue> scalars, bool shared) {
+  reach_.number += shared ? 1 : 0;
+  Reach reach = reach_;
+  if (!shared) reach.peers = nullptr;
+  return std::make_unique<Execution>(std::move(executable), std::move(inputs), std::move(scalars), reach);
 }
 
 void Runtime::launch(std::unique_ptr<Execution> execution) {
@@ -60,7 +50,7 @@ void Runtime::launch(std::unique_ptr<Execution> execution) {
   finished_.wait(lock, [&] { return queue_.size() < kMaxQueued; });
   for (const BufferPtr& output : execution->outputs()) output->execution = finished_count_ + queue_.size() + 1;
   if (first_failure_ != 0) execution->abort();
-  queue_.push_back({std::move(execution), device_count()});
+  queue_.push_back({std::move(execution), topology().local_count});
   lock.unlock();
   launched_.notify_all();
 }
@@ -75,6 +65,13 @@ void Runtime::wait_for_all() {
   finished_.wait(lock, [&] { return queue_.empty(); });
 }
 
+void Runtime::wait_for_commits() {
+  std::unique_lock lock(mutex_);
+  const auto has_committed = [](const Launched& launched) { return launched.execution->has_committed(); };
+  // A commit wakes nobody, but a step that is long enough for that to matter is far longer than this.
+  while (!std::ranges::all_of(queue_, has_committed)) finished_.wait_for(lock, std::chrono::milliseconds(2));
+}
+
 std::vector<std::unique_ptr<Execution>> Runtime::take_failed() {
   std::unique_lock lock(mutex_);
   if (first_failure_ == 0) return {};
@@ -86,7 +83,7 @@ std::vector<std::unique_ptr<Execution>> Runtime::take_failed() {
 void Runtime::work(int64_t device) {
   c10::setThreadName(concat("plait device ", device));
   use_threads(threads_per_device_);
-  allocate_this_threads_tensors_from(*pools_[device]);
+  allocate_this_threads_tensors_from(*pools_[device - topology().first_device()]);
   const c10::NoGradGuard no_grad;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
 

@@ -23,21 +23,26 @@ struct Metrics {
 // Its memory pools are never destroyed, since tensors may outlive it.
 class Runtime {
  public:
-  explicit Runtime(int64_t device_count);
+  // `peers` is null if this is the only process.
+  explicit Runtime(int64_t local_count, Peers* peers = nullptr);
   ~Runtime();
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
 
-  int64_t device_count() const { return std::ssize(pools_); }
+  const Topology& topology() const { return reach_.topology; }
+  // By local device.
   const std::vector<MemoryPool*>& pools() const { return pools_; }
 
+  // A `shared` execution is one that every process is about to launch.
   std::unique_ptr<Execution> prepare(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
-                                     std::vector<c10::IValue> scalars) const;
+                                     std::vector<c10::IValue> scalars, bool shared = false);
   // Waits first if too many are still running, so that the host cannot run far ahead.
   void launch(std::unique_ptr<Execution> execution);
   // Takes a `Buffer::execution`.
   void wait_for(uint64_t execution);
   void wait_for_all();
+  // Until each execution has failed, or can no longer be undone.
+  void wait_for_commits();
 
   // If an execution has failed, gives it and those launched after it, none of which has changed anything.
   // Until then, all that is launched is dropped.
@@ -56,9 +61,9 @@ class Runtime {
   void work(int64_t device);
   void retire_oldest();
 
+  Reach reach_;
   std::vector<MemoryPool*> pools_;
   int threads_per_device_;
-  bool spin_;
 
   std::mutex mutex_;
   std::condition_variable launched_;

@@ -1,34 +1,49 @@
-// How the devices of one execution reach each other: they read each other's buffers.
+// How the devices of one execution reach each other.
 //
-// A device offers its source shard and goes on without waiting for its readers. Their references keep the buffer
-// alive, and keep its owner from writing to it in place.
+// A device offers its source shard as early as it can, and goes on without waiting for its readers. Those in its
+// process read the buffer itself; their references keep it alive, and keep its owner from writing to it in place.
+// Those in other processes are sent their pieces.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <vector>
 
 #include "runtime/exchange_plan.h"
+#include "runtime/peers.h"
 
 namespace plait {
 
 // Thrown in a device that waits for others after one of them has failed.
 struct Aborted : std::exception {};
 
+// What an execution's devices need to know of the job.
+struct Reach {
+  Topology topology;
+  // A wait polls for a moment before it sleeps, which pays only if each device has a core.
+  bool spin = false;
+  // Null if the execution is this process's alone. Otherwise every process gives it the same number.
+  Peers* peers = nullptr;
+  int64_t number = 0;
+};
+
 class Transport {
  public:
-  // With `spin`, a wait polls for a moment before it sleeps, which pays only if each device has a core.
-  Transport(int exchange_count, int64_t device_count, bool spin);
+  Transport(int exchange_count, const Reach& reach);
 
-  // Gives the device's target shard. Every device calls this for each exchange, in one order.
-  at::Tensor exchange(int index, const ExchangePlan& plan, int64_t device, const at::Tensor& source,
-                      const Shape& target_shape);
-  // Returns once every device has called it, which each does once. Tells the last one so.
-  bool barrier();
-  // Wakes every device that waits, now or later.
+  const Reach& reach() const { return reach_; }
+
+  // Every device calls both for each exchange, in one order. `receive` gives its target shard.
+  void offer(int index, const ExchangePlan& plan, int64_t device, const at::Tensor& source);
+  at::Tensor receive(int index, const ExchangePlan& plan, int64_t device, const at::Tensor& source,
+                     const Shape& target_shape);
+  // Returns once every local device has called it, which each does once, and the last has run `decide`.
+  void barrier(const std::function<void()>& decide);
+  // Wakes every local device that waits for another, now or later.
   void abort();
 
  private:
@@ -38,14 +53,16 @@ class Transport {
     std::atomic<bool> ready{false};
   };
 
+  Offer& offer_of(int index, int64_t device);
+  at::Tensor part_from(int index, int64_t peer, int64_t device, const Piece& piece);
   template <typename Condition>
   void wait_until(Condition condition);
   void wake();
 
-  int64_t device_count_;
-  bool spin_;
+  Reach reach_;
   std::vector<Offer> offers_;
   std::atomic<int64_t> arrived_{0};
+  std::atomic<bool> decided_{false};
   std::atomic<bool> aborted_{false};
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <ranges>
 
+#include "base/hash.h"
 #include "base/message.h"
 
 namespace plait {
@@ -14,7 +15,7 @@ const DeviceOrder* intern_order(const Shape& device_ids) {
   static std::mutex mutex;
   static auto& orders = *new std::map<Shape, DeviceOrder>;  // worker threads may outlive static destructors
   const std::scoped_lock lock(mutex);
-  const auto id = static_cast<int64_t>(orders.size()) + 1;
+  const auto id = static_cast<int64_t>(hash_of(device_ids) >> 1 | 1);
   return &orders.try_emplace(device_ids, id, device_ids, inverse_permutation(device_ids)).first->second;
 }
 
@@ -134,7 +135,7 @@ Axes remaining_axes(const Axes& used, int64_t device_count) {
 
 std::string to_string(const Axes& axes) {
   return join(axes, ",", [](const Axis& axis) {
-    return concat(axis.size, ":", axis.stride, axis.order != nullptr ? concat("@", axis.order->id) : "");
+    return concat(axis.size, ":", axis.stride, axis.order != nullptr ? concat("@", axis.order->id % 1000) : "");
   });
 }
 

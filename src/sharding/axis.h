@@ -17,6 +17,7 @@ namespace plait {
 
 // A permutation of the devices. Orders are interned, so equal ones are one pointer; null is 0, 1, 2, ...
 struct DeviceOrder {
+  // The same in every process, and not 0.
   int64_t id;
   Shape device_at;
   Shape position_of;

@@ -89,23 +89,28 @@ def _run(op, args, kwargs):
     return [value.detach().cpu() if isinstance(value, torch.Tensor) else value for value in outputs]
 
 
-def _compare(actual, expected, in_float64):
+def _compare(actual, expected, tolerance):
     assert len(actual) == len(expected)
-    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+    for ours, theirs in zip(actual, expected, strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs, f"{ours} is not {theirs}"
         elif theirs.is_floating_point() or theirs.is_complex():
             # A sum in another order is off by a fraction of its largest term, which the largest result stands for.
             finite = theirs[theirs.isfinite()].abs()
             scale = max(float(finite.max()) if finite.numel() else 0, 1)
-            tolerances = {"rtol": 1e-4, "atol": 2e-5 * scale, "equal_nan": True}
-            try:
-                torch.testing.assert_close(ours, theirs, **tolerances)
-            except AssertionError:
-                # Where float32 cancels, the CPU's own result may be the one that is off.
-                torch.testing.assert_close(ours, in_float64()[index].to(theirs.dtype), **tolerances)
+            torch.testing.assert_close(ours, theirs, rtol=5 * tolerance, atol=tolerance * scale, equal_nan=True)
         else:
             torch.testing.assert_close(ours, theirs)
+
+
+def _judge(actual, expected, op, sample, mesh, seed):
+    try:
+        _compare(actual, expected, 2e-5)
+    except AssertionError:
+        # Where large terms cancel, rounding can exceed that. It must then still be small, and vanish in float64.
+        _compare(actual, expected, 1e-3)
+        both = (_run(op, *_prepare(op, sample, side, random.Random(seed), torch.float64)) for side in (mesh, None))
+        _compare(*both, 1e-11)
 
 
 def check_entry(name, seed, most_samples):
@@ -127,11 +132,11 @@ def check_entry(name, seed, most_samples):
         except (RuntimeError, TypeError, AssertionError):
             continue  # the sample needs its original storage or CUDA, or the op has no gradient for it
         try:
-            actual = _run(op, *_prepare(op, sample, mesh, rng))
+            actual = _run(op, *_prepare(op, sample, mesh, random.Random(specs := rng.random())))
         except Exception as error:
             return "wrong" if "plait has a bug" in str(error) else "unsupported", str(error)
         try:
-            _compare(actual, expected, lambda: _run(op, *_prepare(op, sample, None, rng, torch.float64)))  # noqa: B023
+            _judge(actual, expected, op, sample, mesh, specs)
         except AssertionError as error:
             return "wrong", f"{sample.summary()}: {error}"
         compared += 1

@@ -3,12 +3,14 @@ import re
 from pathlib import Path
 
 import pytest
-from support import run_script
 
 import plait
+from support import run_script
 
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()]
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -23,7 +25,9 @@ def test_the_examples_run_and_print_what_is_shown(page, tmp_path):
 @pytest.mark.parametrize("name", plait.__all__)
 def test_every_public_name_has_a_docstring_and_types(name):
     value = getattr(plait, name)
-    methods = [method for key, method in vars(value).items() if not key.startswith("_") and inspect.isfunction(method)]
+    methods = [
+        method for key, method in vars(value).items() if not key.startswith("_") and inspect.isfunction(method)
+    ]
     for function in [value] if inspect.isfunction(value) else methods:
         assert function.__doc__
         assert "return" in function.__annotations__

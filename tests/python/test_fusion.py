@@ -17,7 +17,9 @@ def rotate(x, y):
 
 
 CHAINS = {
-    "arithmetic": lambda x, y: (1 - x * y / (y.abs() + 2)).sub(y, alpha=3).add(x, alpha=0.5).square().add(1).reciprocal(),
+    "arithmetic": lambda x, y: (
+        (1 - x * y / (y.abs() + 2)).sub(y, alpha=3).add(x, alpha=0.5).square().add(1).reciprocal()
+    ),
     "powers": lambda x, y: (x**2 + 1) ** 0.5 + (y**2 + 1) ** -0.5 + x**3,
     "functions": lambda x, y: (x * y).tanh().exp().log1p() + (x.erf() + 3).log().sqrt() + y.sigmoid() * 2,
     "activations": lambda x, y: F.silu(x) * y + F.gelu(x * 2) + F.gelu(x + y, approximate="tanh") + (x - y).relu(),

@@ -1,6 +1,7 @@
 """The training loop. It uses nothing that a user's own script could not."""
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,16 @@ def train_model(config: Config) -> None:
     model = load_model(config, tokenizer)
     folder = Path(config.output.dir).expanduser()
     try:
-        plait.use_spmd(config.mesh.device_count())
+        devices, rest = divmod(config.mesh.device_count(), int(os.environ.get("WORLD_SIZE") or 1))
+        if rest:
+            raise InputError(
+                f"the mesh's {config.mesh.device_count()} devices cannot be shared equally by the processes."
+            )
+        plait.use_spmd(devices)
         mesh = plait.make_mesh(**config.mesh.sizes())
         plait.parallelize(model, mesh)
-        report.prepare_folder(folder)
+        if plait.process_index() == 0:
+            report.prepare_folder(folder)
     except (ValueError, OSError) as error:
         raise InputError(str(error)) from None
 
@@ -62,7 +69,8 @@ def train_model(config: Config) -> None:
                 )
             log(step, loss.item(), float(schedule.get_last_lr()[0]))
             schedule.step()
-            if step == train.steps or (config.output.save_every and step % config.output.save_every == 0):
+            saves = step == train.steps or (config.output.save_every and step % config.output.save_every == 0)
+            if saves and plait.process_index() == 0:
                 export(model, tokenizer, folder / report.MODEL)
     report.say(f"The model is in {folder / report.MODEL}, and the losses are in {folder / report.METRICS}.")
     if config.output.sample_tokens:

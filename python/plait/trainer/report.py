@@ -10,6 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+import plait
 from plait.trainer.config import Config
 
 METRICS = "metrics.jsonl"
@@ -18,7 +19,8 @@ MODEL = "model"
 
 def say(text: str) -> None:
     """Paths and sampled text are shown as text, never as markup or terminal codes."""
-    print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in text), flush=True)
+    if plait.process_index() == 0:
+        print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in text), flush=True)
 
 
 def prepare_folder(folder: Path) -> None:
@@ -35,6 +37,9 @@ def prepare_folder(folder: Path) -> None:
 @contextlib.contextmanager
 def step_log(folder: Path, config: Config) -> Iterator[Callable[[int, float, float], None]]:
     """Gives a function that takes each step's number, loss and learning rate."""
+    if plait.process_index() > 0:
+        yield lambda step, loss, lr: None
+        return
     steps = config.train.steps
     tokens = config.train.batch_size * config.train.seq_len
     console = Console()

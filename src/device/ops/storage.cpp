@@ -48,7 +48,7 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes, std::op
   if (self.sizes() != sizes) self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   make_room(self);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the op's signature
 }
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset, c10::IntArrayRef sizes,

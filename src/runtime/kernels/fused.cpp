@@ -258,11 +258,15 @@ class Pass {
       const int64_t rows = std::min(block_rows_, sizes_[dims - 2] - at[dims - 2]);
       const int64_t columns = std::min(block_columns_, sizes_[dims - 1] - at[dims - 1]);
       for (const int t : schedule_.computed) compute(t, terms.data(), rows, columns);
-      if ((unflushed += rows) >= kRowsPerFlush || block + 1 == last) {
+      unflushed += rows;
+      if (unflushed >= kRowsPerFlush || block + 1 == last) {
         flush_sums(terms.data(), sums);
         unflushed = 0;
       }
-      for (size_t d = dims; d-- > 0 && (at[d] += steps[d]) >= sizes_[d];) at[d] = 0;
+      for (size_t d = dims; d-- > 0; at[d] = 0) {
+        at[d] += steps[d];
+        if (at[d] < sizes_[d]) break;
+      }
     }
   }
 

@@ -26,7 +26,7 @@ std::shared_ptr<Executable> step(Program& p) {
   const ValueId x = p.data({5, 6}, {{"x"}, {"y"}});
   const ValueId product = p.mm(x, p.weight({6, 6}, {{"y"}, {"x"}}));
   const Call add{"aten::add_.Tensor", {{"self", Operand{0}, 0}, {"other", Operand{1}}}, true};
-  return std::make_shared<Executable>(p.compiled({p.add_node(add, {x, product}, {5, 6})}), p.mesh.size());
+  return std::make_shared<Executable>(p.compiled({p.add_node(add, {x, product}, {5, 6})}), Topology{p.mesh.size()});
 }
 
 TEST(Runtime, QueuedStepsFeedEachOther) {
@@ -70,7 +70,7 @@ TEST(Runtime, AFailureOnOneDeviceWakesTheOthersAndDropsWhatIsQueued) {
   const ValueId ids = p.data({4}, {{"x"}}, DType::int64);
   const ValueId rows =
       p.add_node({"aten::embedding", {{"weight", Operand{0}}, {"indices", Operand{1}}}}, {table, ids}, {4, 2});
-  const auto executable = std::make_shared<Executable>(p.compiled({p.constrain(rows, {{}, {}})}), 4);
+  const auto executable = std::make_shared<Executable>(p.compiled({p.constrain(rows, {{}, {}})}), Topology{4});
   Runtime runtime(4);
   for (int round = 0; round < 50; ++round) {
     for (const int64_t first_id : {0, 5, 0, 0}) {

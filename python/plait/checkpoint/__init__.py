@@ -1,0 +1,1 @@
+"""Checkpoints: plait's own format, and PyTorch's `torch.distributed.checkpoint`."""

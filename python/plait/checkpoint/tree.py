@@ -1,0 +1,137 @@
+"""A state dict as JSON, with its tensors set aside.
+
+Strings, integers, booleans, None and finite floats stand as themselves. Anything else is a list that starts with
+its kind, such as ["tuple", 0.9, 0.999] or ["tensor", 3].
+"""
+
+import base64
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "set": set}
+
+
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def encode(value: Any, add_tensor: Callable[[str, torch.Tensor], int], path: str = "") -> Any:
+    def inside(key: object, item: Any) -> Any:
+        return encode(item, add_tensor, _join(path, key))
+
+    if isinstance(value, torch.Tensor):
+        return ["tensor", add_tensor(path, value)]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return ["array", add_tensor(path, torch.from_numpy(value.copy()))]
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return ["float", str(value)]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return ["bytes", base64.b64encode(value).decode()]
+    if isinstance(value, torch.dtype):
+        return ["dtype", str(value).removeprefix("torch.")]
+    if isinstance(value, Mapping):
+        kind = "counter" if isinstance(value, Counter) else "dict"
+        return [kind, *([inside(key, key), inside(key, item)] for key, item in value.items())]
+    for kind, sequence in _SEQUENCES.items():
+        if isinstance(value, sequence):
+            return [kind, *(inside(index, item) for index, item in enumerate(value))]  # type: ignore[arg-type,var-annotated]
+    if _is_stateful(value):
+        return encode(value.state_dict(), add_tensor, path)
+    raise TypeError(
+        f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold without pickle. Use tensors, numbers, "
+        "strings, lists and dicts."
+    )
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype.")
+    return dtype
+
+
+class Restorer:
+    """Matches a saved tree with a state dict, and collects the changes without making any."""
+
+    def __init__(
+        self, read: Callable[[int], torch.Tensor], stage: Callable[[int, str, torch.Tensor], None]
+    ) -> None:
+        self._read, self._stage = read, stage
+        self.changes: list[Callable[[], object]] = []
+
+    def decode(self, node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        kind, *items = node
+        if kind in ("tensor", "array"):
+            return self._read(items[0]) if kind == "tensor" else self._read(items[0]).numpy()
+        if kind in ("dict", "counter"):
+            pairs = {self.decode(key): self.decode(item) for key, item in items}
+            return pairs if kind == "dict" else Counter(pairs)
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](self.decode(item) for item in items)
+        leaves: dict[str, Callable[[str], Any]] = {"float": float, "bytes": base64.b64decode, "dtype": dtype_named}
+        return leaves[kind](items[0])
+
+    def match(self, target: Any, node: Any, path: str = "") -> Any:
+        """Gives what should stand in the place of `target`, which is itself if it can be changed in place."""
+        kind = node[0] if isinstance(node, list) else None
+        if isinstance(target, torch.Tensor):
+            if kind != "tensor":
+                raise ValueError(f"{path!r} is a tensor, but in the checkpoint it is not.")
+            self._stage(node[1], path, target)
+        elif _is_stateful(target):
+            state = self.match(target.state_dict(), node, path)
+            self.changes.append(functools.partial(target.load_state_dict, state))
+        elif isinstance(target, MutableMapping) and kind in ("dict", "counter"):
+            self._match_mapping(target, {self.decode(key): item for key, item in node[1:]}, path)
+        elif _has_tensors(target):
+            if not isinstance(target, list | tuple) or kind not in _SEQUENCES or len(node) - 1 != len(target):
+                raise ValueError(f"{path!r} has another structure in the checkpoint.")
+            items = [self.match(item, node[index + 1], _join(path, index)) for index, item in enumerate(target)]
+            return items if isinstance(target, list) else tuple(items)
+        else:
+            return self.decode(node)
+        return target
+
+    def _match_mapping(self, target: MutableMapping[Any, Any], saved: dict[Any, Any], path: str) -> None:
+        if missing := [_join(path, key) for key in target if key not in saved and not _is_unused_state(path)]:
+            raise ValueError(
+                f"the checkpoint has no {missing[0]!r}"
+                + (f" ({len(missing)} keys are missing)." if missing[1:] else ".")
+            )
+        # The caller chooses what to restore at the top. Further in, what is missing is filled in, as is the state
+        # of an optimizer that has not made a step.
+        for key in saved if path or not target else list(target):
+            value = (
+                self.match(target[key], saved[key], _join(path, key)) if key in target else self.decode(saved[key])
+            )
+            self.changes.append(functools.partial(target.__setitem__, key, value))
+        self.changes += [functools.partial(target.pop, key) for key in target if key not in saved]
+
+
+def _is_unused_state(path: str) -> bool:
+    """An optimizer has no state for a parameter that never had a gradient, though `prime_optimizer` gives it some."""
+    return path.rpartition(".")[2] == "state"
+
+
+def _has_tensors(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_has_tensors, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_has_tensors, value))
+    return isinstance(value, torch.Tensor) or _is_stateful(value)

@@ -1,0 +1,38 @@
+#include "compiler/overlap.h"
+
+#include <algorithm>
+
+#include "ir/ops.h"
+
+namespace plait {
+
+Graph delay_reductions(Graph program) {
+  const std::vector<std::vector<int>> users = users_of(program);
+  const auto count = static_cast<int>(program.nodes.size());
+  // The node before which each one runs. The views of a reduction's result move with it.
+  std::vector<int> place(count);
+  std::vector<int> limit(program.values.size(), -1);
+  std::vector<bool> moves(count);
+  for (int n = 0; n < count; ++n) {
+    const Node& node = program.nodes[n];
+    const bool is_reduction = node.is(ops::kReshard) && !program.values[node.operands[0]].sharding.pending.empty();
+    const bool is_view = node.is(ops::kPermute) || node.is(ops::kReshape);
+    moves[n] = is_reduction || (is_view && limit[node.operands[0]] >= 0);
+    if (moves[n]) limit[node.results[0]] = is_reduction ? n + kOverlapWindow : limit[node.operands[0]];
+  }
+  for (int n = count - 1; n >= 0; --n) {
+    place[n] = n;
+    if (!moves[n]) continue;
+    const ValueId result = program.nodes[n].results[0];
+    place[n] = std::max(n, limit[result]);
+    for (const int user : users[result]) place[n] = std::min(place[n], place[user]);
+  }
+  Shape order = iota(count);
+  std::ranges::stable_sort(order, {}, [&](int64_t n) { return place[n]; });
+  std::vector<Node> nodes;
+  for (const int64_t n : order) nodes.push_back(std::move(program.nodes[n]));
+  program.nodes = std::move(nodes);
+  return program;
+}
+
+}  // namespace plait

@@ -1,0 +1,25 @@
+#include "runtime/threads.h"
+
+#include <ATen/Parallel.h>
+#include <sched.h>
+
+extern "C" {
+void omp_set_num_threads(int count) noexcept;
+// PyTorch has this where it uses MKL.
+[[gnu::weak]] int MKL_Set_Num_Threads_Local(int count);
+}
+
+namespace plait {
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+void use_threads(int count) {
+  at::get_num_threads();  // ATen sets a thread's count on first use, which would undo ours
+  omp_set_num_threads(count);
+  if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(count);
+}
+
+}  // namespace plait
