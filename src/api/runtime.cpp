@@ -8,6 +8,7 @@
 
 #include "base/message.h"
 #include "device/backend.h"
+#include "runtime/threads.h"
 
 namespace plait {
 namespace {
@@ -35,7 +36,6 @@ void check_environment() {
 }
 
 Peers* join_peers(int64_t local_count, const Connect& connect) {
-  if (count_from("WORLD_SIZE") == 1) return nullptr;
   TORCH_CHECK(connect, "plait: WORLD_SIZE is ", variable("WORLD_SIZE"),
               ", so the runtime must be started with a c10d backend.");
   Patience patience;
@@ -72,7 +72,12 @@ bool start_runtime(std::optional<int64_t> devices, const Connect& connect) {
   TORCH_CHECK(!c10::is_privateuse1_backend_registered(),
               "plait needs PyTorch's one slot for an outside device, but '", c10::get_privateuse1_backend(),
               "' has taken it.");
-  Engine::start(count, join_peers(count, connect));
+  if (count_from("WORLD_SIZE") == 1) {
+    Engine::start(count, nullptr);
+  } else {
+    const PoliteThreads polite;
+    Engine::start(count, join_peers(count, connect));
+  }
   register_backend();
   return true;
 }

@@ -6,7 +6,12 @@
 
 namespace plait {
 
-Graph delay_reductions(Graph program) {
+int overlap_window(const Value& value, int64_t bucket_bytes) {
+  const int64_t bytes = value.type.bytes() / tile_count(value.sharding.tiled_axes()) + 1;
+  return 24 * static_cast<int>(std::clamp<int64_t>(bucket_bytes / bytes, 1, 32));
+}
+
+Graph delay_reductions(Graph program, int64_t bucket_bytes) {
   const std::vector<std::vector<int>> users = users_of(program);
   const auto count = static_cast<int>(program.nodes.size());
   // The node before which each one runs. The views of a reduction's result move with it.
@@ -18,7 +23,9 @@ Graph delay_reductions(Graph program) {
     const bool is_reduction = node.is(ops::kReshard) && !program.values[node.operands[0]].sharding.pending.empty();
     const bool is_view = node.is(ops::kPermute) || node.is(ops::kReshape);
     moves[n] = is_reduction || (is_view && limit[node.operands[0]] >= 0);
-    if (moves[n]) limit[node.results[0]] = is_reduction ? n + kOverlapWindow : limit[node.operands[0]];
+    if (moves[n])
+      limit[node.results[0]] = is_reduction ? n + overlap_window(program.values[node.operands[0]], bucket_bytes)
+                                            : limit[node.operands[0]];
   }
   for (int n = count - 1; n >= 0; --n) {
     place[n] = n;

@@ -73,12 +73,10 @@ void Engine::sync() {
   raise_if_failed();
   // Processes may have met their parameters in different orders, as by going through a set.
   Shape order = iota(pairs.size());
-  if (peers_ != nullptr) {
-    std::ranges::stable_sort(order, {}, [&](int64_t i) {
-      const LazyPtr& value = cell_of(pairs[i].second).content().value;
-      return value ? value->lineage : 0;
-    });
-  }
+  std::ranges::stable_sort(order, {}, [&](int64_t i) {
+    const LazyPtr& value = cell_of(pairs[i].second).content().value;
+    return value ? value->serial : 0;
+  });
   for (const int64_t i : order) recorder.place_gradient(pairs[i].first, pairs[i].second);
   recorder.keep_updated_tensors_in_place();
   ++epoch_;

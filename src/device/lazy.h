@@ -44,6 +44,8 @@ struct Lazy {
   bool per_device = false;
   // The least and greatest element of integers that came from the host, so that a bad id is refused at the call.
   std::optional<std::pair<int64_t, int64_t>> extremes;
+  // That of the entry that made it.
+  uint64_t serial = 0;
   // See lineage.h.
   uint64_t lineage = 0;
   // The cells whose content it is. Only values that something holds are computed.

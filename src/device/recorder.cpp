@@ -62,6 +62,7 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
   Lazies results;
   for (const LayoutPtr& layout : recipe->results) {
     Lazy& result = *results.emplace_back(std::make_shared<Lazy>(type_of(layout)));
+    result.serial = engine_.serial_ + 1;
     result.lineage = lineage + results.size();
     result.placement = recipe->placement;
     result.parameter = recipe->parameter;

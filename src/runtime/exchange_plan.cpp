@@ -35,7 +35,7 @@ std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node
   const Value& source = program.values[node.operands[0]];
   ExchangePlan plan{
       std::get<std::string>(op.attribute("kind")),
-      op.has("reduction") ? static_cast<Reduction>(op.integer("reduction")) : source.sharding.reduction,
+      op.has("reduction") ? static_cast<Reduction>(op.integer("reduction")) : source.sharding.reduction, false,
       std::vector<ExchangePlan::Role>(topology.device_count())};
   bool moves_data = false;
   for (int64_t device = 0; device < topology.device_count(); ++device) {
@@ -48,6 +48,7 @@ std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node
         moves_data = true;
         if (!topology.is_local(peer)) continue;
         if (!topology.is_local(device)) {
+          plan.crosses_processes = true;
           plan.roles[peer].sends.push_back({device, {{}, piece.spans}});
         } else if (std::ranges::count(role.neighbours, peer) == 0) {
           role.neighbours.push_back(peer);

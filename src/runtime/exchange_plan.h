@@ -24,6 +24,7 @@ struct ExchangePlan {
   // As `metrics` spells it; "none" if it is not counted.
   std::string kind;
   Reduction reduction = Reduction::sum;
+  bool crosses_processes = false;
   // By device; only the local ones are complete. A device with no pieces gets zeros.
   std::vector<Role> roles;
 };

@@ -56,12 +56,23 @@ class ExchangePlanner {
   std::map<Key, std::shared_ptr<const ExchangePlan>> reshards_;
 };
 
-void schedule_offers(const Graph& program, std::vector<Step>& steps) {
+void schedule_offers(const Graph& program, std::vector<Step>& steps, int64_t bucket_bytes) {
   std::vector<int> ready_at(program.values.size());
   for (int n = 0; n < std::ssize(steps); ++n) {
     const Node& node = program.nodes[n];
     for (const ValueId result : node.results) ready_at[result] = n + 1;
-    if (steps[n].exchange) steps[std::max(ready_at[node.operands[0]], n - 2 * kOverlapWindow)].offers.push_back(n);
+    if (!steps[n].exchange) continue;
+    const int window = overlap_window(program.values[node.operands[0]], bucket_bytes);
+    steps[std::max(ready_at[node.operands[0]], n - 2 * window)].offers.push_back(n);
+  }
+  // An offer waits for company for at most two thirds of the way to its step.
+  size_t deadline = steps.size();
+  for (size_t n = 0; n < steps.size(); ++n) {
+    for (const int later : steps[n].offers) {
+      if (steps[later].exchange->crosses_processes) deadline = std::min(deadline, (n + 2 * later) / 3);
+    }
+    steps[n].flushes = n == deadline;
+    if (steps[n].flushes) deadline = steps.size();
   }
 }
 
@@ -112,7 +123,7 @@ Executable::Executable(Graph compiled, const Topology& topology)
     }
   }
   mark_last_uses(program, steps);
-  schedule_offers(program, steps);
+  schedule_offers(program, steps, topology.bucket_bytes());
   const auto first_update = std::ranges::find_if(program.nodes, &Node::updates_parameter);
   first_commit_point = std::max<size_t>(commit_point, first_update - program.nodes.begin());
 }

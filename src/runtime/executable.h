@@ -24,6 +24,8 @@ struct Step {
   int exchange_index = -1;
   // The steps whose sources are offered just before this one runs. It may be one of them.
   std::vector<int> offers;
+  // After them, what has been offered to other processes is sent as one bucket.
+  bool flushes = false;
 
   // By operand: no later step reads it; the op writes to it.
   std::vector<bool> last_use;

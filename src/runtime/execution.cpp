@@ -131,6 +131,7 @@ void Execution::run_steps(Run& run) {
       const Step& step = executable_->steps[later];
       transport_.offer(step.exchange_index, *step.exchange, device, values[program.nodes[later].operands[0]]);
     }
+    if (executable_->steps[n].flushes) transport_.reach().peers->flush();
     try {
       run_step(n, run);
     } catch (const std::exception&) {
@@ -140,6 +141,7 @@ void Execution::run_steps(Run& run) {
       run_step(n, run);
     }
   }
+
   for (size_t i = 0; i < outputs_.size(); ++i) {
     at::Tensor& output = values[program.outputs[i]];
     outputs_[i]->shards[device] = output = compact(std::move(output));

@@ -7,7 +7,7 @@
 namespace plait {
 namespace {
 
-constexpr int64_t kMaxInlineBytes = 64 << 10;
+constexpr int64_t kMaxInlineBytes = 512 << 10;
 
 // After it come the sizes, the strides, and then the elements unless they follow.
 struct Header {
@@ -17,6 +17,8 @@ struct Header {
 };
 
 }  // namespace
+
+at::Tensor new_packet() { return at::detail::empty_cpu({kPacketBytes}, at::kByte); }
 
 at::Tensor bytes_of(const at::Tensor& tensor) {
   at::Tensor bytes = at::detail::empty_cpu({0}, at::kByte);
@@ -35,7 +37,7 @@ std::string text_of(const at::Tensor& tensor) {
 }
 
 // A packet starts with its length.
-PacketWriter::PacketWriter() : bytes_(at::detail::empty_cpu({kPacketBytes}, at::kByte)), used_(sizeof(int64_t)) {}
+PacketWriter::PacketWriter() : bytes_(new_packet()), used_(sizeof(int64_t)) {}
 
 bool PacketWriter::add(const Tag& tag, const at::Tensor& tensor) {
   const auto bytes = static_cast<int64_t>(tensor.nbytes());

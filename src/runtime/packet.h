@@ -7,7 +7,9 @@
 
 namespace plait {
 
-inline constexpr int64_t kPacketBytes = 256 << 10;
+inline constexpr int64_t kPacketBytes = 4 << 20;
+
+at::Tensor new_packet();
 
 struct Parcel {
   Tag tag;

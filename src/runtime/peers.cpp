@@ -73,14 +73,17 @@ void Peers::send_to(int64_t peer) {
       if (std::exchange(link.sending, false) && (!broken_.empty() || link.left)) changed_.notify_all();
       link.has_mail.wait_for(lock, kHeartbeat, [&] { return !link.outbox.empty(); });
       messages.swap(link.outbox);
+      link.waiting_bytes = 0;
       link.sending = !messages.empty();
     }
     do {  // an empty packet is a heartbeat
       while (!messages.empty() && packet.add(messages.front().tag, messages.front().tensor)) messages.pop_front();
+      std::vector<c10::intrusive_ptr<c10d::Work>> sends;
       for (at::Tensor& bytes : packet.finish()) {
         std::vector one{std::move(bytes)};
-        backend_->send(one, static_cast<int>(peer), 0)->wait(kForEver);
+        sends.push_back(backend_->send(one, static_cast<int>(peer), 0));
       }
+      for (const auto& send : sends) send->wait(kForEver);
     } while (!messages.empty());
   }
 }
@@ -88,16 +91,21 @@ void Peers::send_to(int64_t peer) {
 void Peers::receive_from(int64_t peer) {
   const auto receive = [&](const at::Tensor& bytes) {
     std::vector one{bytes};
-    backend_->recv(one, static_cast<int>(peer), 0)->wait(kForEver);
+    return backend_->recv(one, static_cast<int>(peer), 0);
   };
   // Gloo fills the front of a buffer that is larger than what was sent.
-  const at::Tensor packet = text_tensor(std::string(kPacketBytes, '\0'));
+  const at::Tensor packet = new_packet();
   while (true) {
-    receive(packet);
+    receive(packet)->wait(kForEver);
     if (MemoryPool* pool = pool_) allocate_this_threads_tensors_from(*pool);
     deliver(peer, {{Channel::heartbeat}, {}});
-    for (Parcel& parcel : read_packet(packet)) {
-      if (parcel.follows) receive(bytes_of(parcel.tensor));
+    std::vector<Parcel> parcels = read_packet(packet);
+    std::deque<c10::intrusive_ptr<c10d::Work>> following;
+    for (const Parcel& parcel : parcels)
+      following.push_back(parcel.follows ? receive(bytes_of(parcel.tensor)) : nullptr);
+    for (Parcel& parcel : parcels) {
+      if (following.front()) following.front()->wait(kForEver);
+      following.pop_front();
       deliver(peer, {parcel.tag, std::move(parcel.tensor)});
     }
   }
@@ -156,6 +164,26 @@ void Peers::post(int64_t peer, const Tag& tag, at::Tensor tensor) {
   links_[peer].has_mail.notify_one();
 }
 
+void Peers::post_later(int64_t peer, const Tag& tag, at::Tensor tensor) {
+  const std::scoped_lock lock(mutex_);
+  Link& link = links_[peer];
+  if (link.lost || !broken_.empty()) return;
+  link.waiting_bytes += static_cast<int64_t>(tensor.nbytes());
+  link.outbox.push_back({tag, std::move(tensor)});
+  if (link.waiting_bytes >= kPacketBytes / 2) link.has_mail.notify_one();
+}
+
+void Peers::flush() {
+  const std::scoped_lock lock(mutex_);
+  wake_senders();
+}
+
+void Peers::wake_senders() {
+  for (Link& link : links_) {
+    if (!link.outbox.empty()) link.has_mail.notify_one();
+  }
+}
+
 std::optional<at::Tensor> Peers::pop(Link& link, const Tag& tag) {
   const auto box = link.inbox.find(tag);
   if (box == link.inbox.end()) return std::nullopt;
@@ -187,6 +215,7 @@ at::Tensor Peers::take(int64_t peer, const Tag& tag, const char* activity) {
     } else if (interrupts != interrupts_before && waited > kHeartbeat) {
       break_job(concat("rank ", rank_, " was interrupted"));
     } else {
+      wake_senders();
       const Clock::time_point before = Clock::now();
       changed_.wait_for(lock, kPoll);
       waited += std::min<Clock::duration>(Clock::now() - before, 2 * kPoll);

@@ -57,6 +57,9 @@ class Peers {
 
   // The tensor is on the CPU, and is kept, unchanged, until it has been sent. One tag's messages keep their order.
   void post(int64_t peer, const Tag& tag, at::Tensor tensor);
+  // The same, but it may wait for others to travel with, until `flush` or the next wait in this process.
+  void post_later(int64_t peer, const Tag& tag, at::Tensor tensor);
+  void flush();
   // `activity` completes "... while this process was" in an error.
   at::Tensor take(int64_t peer, const Tag& tag, const char* activity);
   // From any peer, waiting for ever.
@@ -85,6 +88,7 @@ class Peers {
   struct Link {
     std::deque<Message> outbox;
     std::condition_variable has_mail;
+    int64_t waiting_bytes = 0;
     bool sending = false;
     std::map<Tag, std::deque<at::Tensor>> inbox;
     Clock::time_point last_heard = Clock::now();
@@ -97,6 +101,7 @@ class Peers {
   void deliver(int64_t peer, Message message);
   void lose(int64_t peer);
   // These need the mutex.
+  void wake_senders();
   void break_job(const std::string& reason);
   static std::optional<at::Tensor> pop(Link& link, const Tag& tag);
 

@@ -11,6 +11,21 @@ void omp_set_num_threads(int count) noexcept;
 
 namespace plait {
 
+namespace {
+
+bool set_policy(int policy) {
+  const sched_param parameters{};
+  return sched_setscheduler(0, policy, &parameters) == 0;
+}
+
+}  // namespace
+
+PoliteThreads::PoliteThreads() : changed_(sched_getscheduler(0) == SCHED_OTHER && set_policy(SCHED_BATCH)) {}
+
+PoliteThreads::~PoliteThreads() {
+  if (changed_) set_policy(SCHED_OTHER);
+}
+
 int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;

@@ -17,6 +17,8 @@ struct Topology {
   int64_t process_of(int64_t device) const { return device / local_count; }
   bool is_local(int64_t device) const { return process_of(device) == process; }
   auto local_devices() const { return std::views::iota(first_device(), first_device() + local_count); }
+  // A message between processes costs about as much as sending this many bytes. Within one it costs nothing.
+  int64_t bucket_bytes() const { return process_count > 1 ? 2 << 20 : 0; }
   // The digit of a device's id that stays within a process.
   Axes local_axes() const { return joined({{1, local_count}}); }
 };

@@ -25,6 +25,7 @@ void Transport::wait_until(Condition condition) {
     while (!settled() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
   }
   if (!settled()) {
+    if (reach_.peers != nullptr) reach_.peers->flush();
     std::unique_lock lock(mutex_);
     changed_.wait(lock, settled);
   }
@@ -59,8 +60,9 @@ Transport::Offer& Transport::offer_of(int index, int64_t device) {
 void Transport::offer(int index, const ExchangePlan& plan, int64_t device, const at::Tensor& source) {
   const ExchangePlan::Role& role = plan.roles[device];
   for (const auto& [target, piece] : role.sends) {
-    reach_.peers->post(reach_.topology.process_of(target),
-                       {Channel::exchange, {reach_.number, index, device, target}}, source_part(source, piece));
+    reach_.peers->post_later(reach_.topology.process_of(target),
+                             {Channel::exchange, {reach_.number, index, device, target}},
+                             source_part(source, piece));
   }
   if (role.readers == 0) return;
   Offer& own = offer_of(index, device);

@@ -27,13 +27,14 @@ CHAINS = {
     "norm": lambda x, y: y * (x * torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6)),
     "rotation": rotate,
     "update": lambda x, y: torch.lerp(x * 1, y, 0.1).addcmul(x, y, value=0.3).addcdiv(x, y * y + 1, value=-2),
-    "total": lambda x, y: (x * y).sum() * x,
+    "total": lambda x, y: (x * y).square().sum() * x,
 }
 SHAPES = [((3000,), (3000,)), ((5, 1, 1300), (1300,)), ((130, 7, 6), (7, 1)), ((2, 3, 4, 18), (2, 1, 4, 18))]
 
 
 def check_chain(name):
     rng = random.Random(name)
+    torch.manual_seed(0)
     mesh = plait.make_mesh(x=-1, y=min(2, plait.global_runtime_device_count()))
     for shapes in SHAPES * 2 + [((300, 700), (700,))]:
         order = rng.sample(range(len(shapes[0])), len(shapes[0]))
