@@ -47,7 +47,7 @@ def axes(value: Any, what: str) -> list[Axis]:
 
 
 def spec(value: Any, caller: str) -> list[list[Axis]]:
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, tuple | list | range):
         example = (value,) if isinstance(value, str | int) else ("fsdp", None)
         raise TypeError(
             f"{caller}: a spec is a tuple with one entry a dimension, such as {example!r}, but got {value!r}."

@@ -16,6 +16,8 @@ def set_up() -> None:
     torch._register_device_module("plait", _device_module)
     backend_registration.generate_methods_for_privateuse1_backend()
     torch.set_autocast_dtype("plait", torch.bfloat16)
+    scaler: Any = torch.amp.GradScaler.__init__  # a bare GradScaler() is for "cuda", and would turn itself off
+    scaler.__defaults__ = tuple("plait" if value == "cuda" else value for value in scaler.__defaults__)
     # The fast path of TransformerEncoder makes nested tensors, and its fused ops cannot be split.
     torch.backends.mha.set_fastpath_enabled(False)
     _print_from_the_host()

@@ -1,5 +1,6 @@
 """Brings batches to the device in the background."""
 
+import atexit
 import queue
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -105,6 +106,7 @@ class _Producer:
             target=self._run, args=(batches, sharding, threads), name="plait loader", daemon=True
         )
         self._thread.start()
+        atexit.register(self.stop)  # a thread that is inside PyTorch as Python ends would abort the process
 
     def take(self) -> Any:
         item = self._ready.get()
@@ -112,6 +114,7 @@ class _Producer:
         return item
 
     def stop(self) -> None:
+        atexit.unregister(self.stop)
         self._stopping = True
         self._room.release()
         if threading.current_thread() is not self._thread:  # the garbage collector may run anywhere

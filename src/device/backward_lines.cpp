@@ -26,4 +26,6 @@ Location with_backward_line(Location location) {
   return entry >> 32 == (node->sequence_nr() & 0xffffffff) ? Location(entry & 0xffffffff) : location;
 }
 
+bool in_backward() { return torch::autograd::get_current_node() != nullptr; }
+
 }  // namespace plait

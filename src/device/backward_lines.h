@@ -8,4 +8,6 @@ namespace plait {
 // Remembers a line that is known, and looks up one that is not.
 Location with_backward_line(Location location);
 
+bool in_backward();
+
 }  // namespace plait

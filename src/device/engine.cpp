@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "base/message.h"
+#include "device/backward_lines.h"
 #include "device/recorder.h"
 
 namespace plait {
@@ -52,8 +53,17 @@ Engine& Engine::get() {
 
 std::vector<std::pair<at::Tensor, at::Tensor>> Engine::parameters_with_gradients() {
   std::unique_lock lock(mutex_);
-  std::erase_if(parameters_, [](const WeakTensor& parameter) { return parameter.expired(); });
-  const std::vector<WeakTensor> known = parameters_;
+  std::erase_if(parameters_, [](const auto& entry) { return entry.first.expired() || entry.second.expired(); });
+  // No lock guards `grad`, so a thread looks only at its own parameters'. Autograd's thread stands for the one that
+  // waits for it, if there can be no other.
+  std::map<std::thread::id, std::vector<WeakTensor>> by_trainer;
+  for (const auto& [parameter, weak_cell] : parameters_) {
+    const auto cell = weak_cell.lock();
+    if (cell && cell->trainer != std::thread::id()) by_trainer[cell->trainer].push_back(parameter);
+  }
+  const bool stands_in = by_trainer.size() == 1 && in_backward();
+  const std::vector<WeakTensor>& known =
+      stands_in ? by_trainer.begin()->second : by_trainer[std::this_thread::get_id()];
   lock.unlock();
   std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
   for (const WeakTensor& weak : known) {
@@ -81,7 +91,7 @@ void Engine::sync() {
   recorder.keep_updated_tensors_in_place();
   ++epoch_;
   uploaded_bytes_ = partial_cuts_ = 0;
-  too_long_ = false;
+  too_long_ = uses_parameters_ = false;
   launch(nullptr);
 }
 

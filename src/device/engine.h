@@ -75,9 +75,10 @@ class Engine {
   // Since the last of them.
   int64_t partial_cuts_ = 0;
   int64_t uploaded_bytes_ = 0;
+  bool uses_parameters_ = false;
   std::atomic<bool> too_long_{false};
   // The annotated parameters.
-  std::vector<WeakTensor> parameters_;
+  std::vector<std::pair<WeakTensor, c10::weak_intrusive_ptr<Cell>>> parameters_;
   std::map<std::string, int64_t> gathered_on_host_;
 };
 

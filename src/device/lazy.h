@@ -9,6 +9,7 @@
 #include <atomic>
 #include <deque>
 #include <memory>
+#include <thread>
 
 #include "base/cache.h"
 #include "runtime/buffer.h"
@@ -95,6 +96,8 @@ class Cell final : public c10::intrusive_ptr_target {
   bool parameter = false;
   // Whether a tensor is registered to have its gradient follow the annotation.
   bool tracked = false;
+  // The thread that last used it in a forward pass, and so the one that may touch that gradient.
+  std::thread::id trainer;
   // The tape's epoch at the last write, and the last cut that has seen the cell.
   std::atomic<uint64_t> written_in{0};
   uint64_t stamp = 0;

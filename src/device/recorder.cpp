@@ -1,5 +1,7 @@
 #include "device/recorder.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <span>
 
@@ -11,11 +13,17 @@
 namespace plait {
 namespace {
 
-// A loop that never syncs is cut at these. Both are far above any one step.
-constexpr size_t kMaxEntries = 200'000;
+// A loop that never syncs is cut at these. The first is above the step of a model of a hundred layers. A tape that
+// uses no parameter is no training step, and nothing is gained by keeping it whole.
+constexpr size_t kMaxEntries = 1 << 16;
+constexpr size_t kMaxEntriesWithoutParameters = 1 << 12;
 constexpr int64_t kMaxUploadedBytes = int64_t{1} << 29;
 // A loop that marks ever new slices of one tensor must not grow without bound either.
 constexpr size_t kMaxViewAnnotations = 256;
+
+c10::weak_intrusive_ptr<Cell> weak_reference(Cell& cell) {
+  return c10::weak_intrusive_ptr<Cell>(c10::intrusive_ptr<Cell>::reclaim_copy(&cell));
+}
 
 Key view_key(const at::Tensor& tensor) {
   Key key{tensor.storage_offset()};
@@ -71,7 +79,10 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
     if (recipe->keeps_elements) result.extremes = operands[0]->extremes;
   }
   std::vector<Entry>& entries = engine_.tape_.entries;
-  if (entries.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) engine_.too_long_ = true;
+  engine_.uses_parameters_ |= from_parameter || recipe->parameter;
+  if (entries.size() >= (engine_.uses_parameters_ ? kMaxEntries : kMaxEntriesWithoutParameters) ||
+      engine_.uploaded_bytes_ > kMaxUploadedBytes)
+    engine_.too_long_ = true;
   return entries
       .emplace_back(std::move(recipe), std::move(operands), std::move(results), std::move(scalars), location_,
                     ++engine_.serial_, lineage)
@@ -157,11 +168,13 @@ const Content& Recorder::settled_content(const at::Tensor& tensor) {
 
 void Recorder::note_parameter(const at::Tensor& tensor, Cell& cell) {
   const Content& content = cell.content();
+  if (content.annotation && c10::GradMode::is_enabled() && !in_backward())
+    cell.trainer = std::this_thread::get_id();
   if (content.annotation ? cell.tracked : cell.parameter) return;
   const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
   if (!base.is_leaf()) return;
   (content.annotation ? cell.tracked : cell.parameter) = true;
-  if (content.annotation) engine_.parameters_.emplace_back(base.getIntrusivePtr());
+  if (content.annotation) engine_.parameters_.emplace_back(base.getIntrusivePtr(), weak_reference(cell));
 }
 
 LazyPtr Recorder::read_storage(const at::Tensor& tensor) {
@@ -211,8 +224,7 @@ void Recorder::store(Cell& cell, LazyPtr value) {
                     "gradient, pass the parameter through shard_map or enable_manual_sharding before using it.");
   if (before.annotation) value = constrain(std::move(value), before.annotation, cell.parameter);
   if (before.value) {
-    auto weak = c10::weak_intrusive_ptr<Cell>(c10::intrusive_ptr<Cell>::reclaim_copy(&cell));
-    engine_.tape_.writes.push_back({std::move(weak), before, engine_.serial_});
+    engine_.tape_.writes.push_back({weak_reference(cell), before, engine_.serial_});
     if (value->host.defined() && !cell.parameter) engine_.uploaded_bytes_ += value->type->bytes();
     if (engine_.tape_.writes.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) {
       engine_.too_long_ = true;

@@ -95,7 +95,8 @@ void copy(const at::Tensor& target, const at::Tensor& source) {
   const HostScope scope;
   if (!is_plait(target)) return download(target, source);
 
-  Engine::get().cut_if_due({});
+  // A loader's thread, which only fills new tensors, must never be the one to cut.
+  if (cell_of(target).content().value) Engine::get().cut_if_due({});
   const at::Tensor uploaded =
       is_plait(source) ? at::Tensor() : at::Tensor(at::detail::empty_cpu(source.sizes(), target.scalar_type()));
   if (uploaded.defined()) uploaded.copy_(source);

@@ -115,7 +115,10 @@ ViewPlan make_plan(RecipeCache& recipes, const Layout& stored, const at::Tensor&
   if (covers) {
     part = open.type();
   } else {
-    open.reshape(path ? path->grid : Shape{product(base)});
+    const size_t kept = path ? 0 : shared_leading_dims(base, sizes, strides, view.storage_offset());
+    Shape rows(base.begin(), base.begin() + static_cast<int64_t>(kept));
+    rows.push_back(product(base) / product(rows));
+    open.reshape(path ? path->grid : rows);
     plan.open = open.finish();
     Scalars starts;
     if (path) {
@@ -127,7 +130,7 @@ ViewPlan make_plan(RecipeCache& recipes, const Layout& stored, const at::Tensor&
       starts.emplace_back(view.storage_offset());
     }
     const char* name = path ? "steps" : "strides";
-    const Shape& list = path ? path->steps : strides;
+    const Shape list = path ? path->steps : Shape(strides.begin() + static_cast<int64_t>(kept), strides.end());
     plan.take = {
         window_link(recipes, path ? ops::kSlice : ops::kStrided, open.type(), part, false, name, list, starts)};
     plan.put = {window_link(recipes, path ? ops::kUpdateSlice : ops::kUpdateStrided, open.type(), part, true, name,

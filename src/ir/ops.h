@@ -14,7 +14,7 @@ inline constexpr const char* kExpand = "plait::expand";
 inline constexpr const char* kSlice = "plait::slice";
 // (self!, update, steps, start...): the reverse of a slice.
 inline constexpr const char* kUpdateSlice = "plait::update_slice";
-// (self, strides, offset) and (self!, update, strides, offset) on a flat tensor, for views that overlap.
+// (self, strides, offset) and (self!, update, strides, offset) within each last dimension, for views that overlap.
 inline constexpr const char* kStrided = "plait::strided";
 inline constexpr const char* kUpdateStrided = "plait::update_strided";
 // (self): to another dtype, by value, and by bytes of the last dimension.

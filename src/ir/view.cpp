@@ -85,6 +85,20 @@ Shape contiguous_strides(const Shape& sizes) {
   return strides;
 }
 
+size_t shared_leading_dims(const Shape& base, const Shape& sizes, const Shape& strides, int64_t offset) {
+  const Shape base_strides = contiguous_strides(base);
+  int64_t reach = offset;
+  for (size_t d = 0; d < sizes.size(); ++d) reach += (sizes[d] - 1) * strides[d];
+  size_t d = 0;
+  for (; d < std::min(base.size(), sizes.size()) && sizes[d] == base[d] &&
+         (sizes[d] == 1 || strides[d] == base_strides[d]);
+       ++d) {
+    reach -= (sizes[d] - 1) * strides[d];
+    if (reach >= base_strides[d]) break;
+  }
+  return d;
+}
+
 std::optional<ViewPath> decode_view(const Shape& base_sizes, const Shape& base_strides, const Shape& sizes,
                                     const Shape& strides, int64_t offset) {
   ViewPath path;

@@ -27,6 +27,9 @@ struct ViewPath {
 Shape stride_order(const Shape& sizes, const Shape& strides);
 Shape contiguous_strides(const Shape& sizes);
 
+// How many leading dimensions of a contiguous base a view takes as they are, with the rest of it within one row.
+size_t shared_leading_dims(const Shape& base, const Shape& sizes, const Shape& strides, int64_t offset);
+
 // The base is dense, and the view has elements. Gives nothing if the view's dimensions overlap or interleave.
 std::optional<ViewPath> decode_view(const Shape& base_sizes, const Shape& base_strides, const Shape& sizes,
                                     const Shape& strides, int64_t offset);

@@ -84,6 +84,9 @@ def _run(op, args, kwargs):
     generator = torch.Generator().manual_seed(0)
     differentiable = [t for t in outputs if isinstance(t, torch.Tensor) and t.requires_grad]
     weights = [torch.rand(t.shape, generator=generator).to(t.device, t.dtype) for t in differentiable]
+    if differentiable and differentiable[0].device.type == "plait":
+        mesh, rng = plait.make_mesh(x=2, y=-1), random.Random(0)
+        weights = [plait.mark_sharding(t.to("plait"), mesh, random_spec(rng, mesh, t.dim())) for t in weights]
     if differentiable:
         outputs += torch.autograd.grad(differentiable, inputs, weights, allow_unused=True)
     return [value.detach().cpu() if isinstance(value, torch.Tensor) else value for value in outputs]

@@ -185,3 +185,15 @@ def check_cube():
 
 def test_no_device_holds_the_whole_tensor_in_a_reshard():
     in_new_process(8, check_cube)
+
+
+def test_a_parameter_keeps_its_annotation_when_it_is_given_new_data():
+    layer = plait.parallelize(torch.nn.Linear(8, 8), plait.make_mesh(fsdp=4)).bfloat16()
+    layer.bias.data = torch.ones(8, dtype=torch.bfloat16, device="plait")
+    layer(put(torch.ones(4, 8).bfloat16())).sum().backward()
+    assert shard_shapes(layer.weight.grad) == [[2, 8]] * 4
+    assert shard_shapes(layer.bias) == [[2]] * 4
+
+
+def test_a_range_is_a_spec(mesh):
+    assert plait.sharding_of(put(torch.ones(2, 2), mesh, range(2))).tiles == (2, 2)

@@ -129,3 +129,17 @@ def test_a_loop_that_never_syncs_is_cut_between_its_steps():
         optimizer.zero_grad()
     assert plait.metrics()["compiles"] == 0
     assert plait.metrics()["collectives"]["reduce_scatter"] == 4 * len(list(model.parameters()))
+
+
+def test_thousands_of_parameters_compile_nothing_after_the_first_steps():
+    model = plait.parallelize(torch.nn.ParameterList(torch.ones(4) for _ in range(5000)), plait.make_mesh(fsdp=4))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(4):
+        if step == 2:
+            plait.reset_metrics()
+        torch.stack(list(model)).sum().backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert norm.item() == pytest.approx(20_000**0.5)
+    assert plait.metrics()["compiles"] == 0

@@ -65,7 +65,7 @@ def test_autocast_and_grad_scaler():
     reference, model = both(mlp())
     x = torch.randn(8, 6)
     reference(x).square().mean().backward()
-    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("plait")
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler()
     for factor in (float("inf"), 1):
         optimizer.zero_grad()
         with torch.autocast("plait"):

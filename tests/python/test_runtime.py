@@ -1,5 +1,6 @@
 import os
 import resource
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -139,6 +140,14 @@ def test_a_loop_that_never_syncs_stays_bounded():
     assert second - first < 800 * 1024  # in KiB; keeping every upload would add twice that
 
 
+def test_a_long_tape_is_cut_by_itself():
+    x = put(torch.zeros(2))
+    for _ in range(10_000):
+        x = x + 1
+    assert plait.metrics()["executions"] == 2
+    assert x.tolist() == [10_000] * 2
+
+
 def test_a_step_that_keeps_recompiling_is_told_once():
     result = run_script("""
         import torch, plait
@@ -163,3 +172,20 @@ class OnTheDevice(torch.utils.data.Dataset):
 def test_a_forked_worker_gets_an_error_instead_of_a_hang():
     with pytest.raises(RuntimeError, match="forked process"):
         list(torch.utils.data.DataLoader(OnTheDevice(), num_workers=1, multiprocessing_context="fork", timeout=60))
+
+
+@pytest.mark.filterwarnings("ignore:plait has compiled")
+def test_several_threads_train_at_once():
+    def train(_):
+        layer = plait.parallelize(torch.nn.Linear(8, 8), plait.make_mesh(fsdp=4))
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+        for _ in range(150):
+            loss = layer(torch.ones(4, 8, device="plait")).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            last = loss.item()
+        return last
+
+    with ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(train, range(4))) < 1e-8

@@ -2,16 +2,20 @@ import contextlib
 import io
 import json
 import os
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
+import plait
+from job import run_job
 from plait.cli import main
 from plait.trainer.config import InputError, load_config
 from plait.trainer.data import read_samples
+from plait.trainer.loop import accumulate
 from plait.trainer.tokenizer import ByteTokenizer
-from support import in_new_process
+from support import in_new_process, put
 
 CONFIG = """
 [model.config]
@@ -61,7 +65,7 @@ def losses(folder):
 def test_training_gives_the_same_losses_on_any_mesh_and_keeps_earlier_results(config):
     from transformers import AutoModelForCausalLM
 
-    for mesh in ([], ["--mesh.dp_shard", "2", "--mesh.tp=2"]):
+    for mesh in ([], ["--mesh.dp_shard", "2", "--mesh.tp=2", "--train.microbatches=3"]):
         status, output = in_new_process(None, command, config, *mesh)
         assert status == 0, output
     assert "step 12/12" in output
@@ -77,6 +81,33 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_saves(config):
     status, output = in_new_process(None, command, config, "--train.lr", "1e30")
     assert (status, "lower train.lr" in output) == (2, True)
     assert not (config.parent / "runs" / "default" / "model").exists()
+
+
+def test_microbatches_are_weighted_by_their_tokens():
+    def model(input_ids, labels, use_cache):
+        loss = torch.nn.functional.nll_loss(-(input_ids[:, 1:] * scale).reshape(-1, 1), labels[:, 1:].reshape(-1))
+        return types.SimpleNamespace(loss=loss)
+
+    def microbatch(loss, labels):
+        rows = plait.get_1d_mesh(), (0, None)
+        return {"input_ids": put(torch.full((2, 3), loss), *rows), "labels": put(torch.tensor(labels), *rows)}
+
+    scale = put(torch.ones((), requires_grad=True))
+    one, three = microbatch(8.0, [[0, 0, -100], [0, -100, -100]]), microbatch(4.0, [[0, 0, 0], [0, 0, -100]])
+    assert (accumulate(model, [one, three]).item(), scale.grad.item()) == (5, 5)
+
+
+def train_as_one_of_two(config):
+    status, output = command(Path(config), "--mesh.dp_shard=4")
+    assert (status, "A sample:" in output) == (0, plait.process_index() == 0), output
+
+
+def test_several_processes_train_as_one(config):
+    in_new_process(None, command, config)
+    run_job(train_as_one_of_two, 2, 0, config)
+    folder = config.parent / "runs" / "default"
+    assert losses(folder) == pytest.approx(losses(folder / "earlier-1"), rel=1e-4)
+    assert (folder / "model" / "model.safetensors").exists()
 
 
 def samples_of(config):

@@ -48,7 +48,8 @@ def encode(value: Any, add_tensor: Callable[[str, torch.Tensor], int], path: str
         return [kind, *([inside(key, key), inside(key, item)] for key, item in value.items())]
     for kind, sequence in _SEQUENCES.items():
         if isinstance(value, sequence):
-            return [kind, *(inside(index, item) for index, item in enumerate(value))]  # type: ignore[arg-type,var-annotated]
+            items: Any = value
+            return [kind, *(inside(index, item) for index, item in enumerate(items))]
     if _is_stateful(value):
         return encode(value.state_dict(), add_tensor, path)
     raise TypeError(
@@ -125,7 +126,7 @@ class Restorer:
 
 
 def _is_unused_state(path: str) -> bool:
-    """An optimizer has no state for a parameter that never had a gradient, though `prime_optimizer` gives it some."""
+    """An optimizer has no state for a parameter that never had a gradient, but a primed one has."""
     return path.rpartition(".")[2] == "state"
 
 

@@ -58,6 +58,7 @@ class MeshSection(_Section):
 class TrainSection(_Section):
     steps: PositiveInt = 100
     batch_size: PositiveInt = 8
+    microbatches: PositiveInt = 1
     seq_len: Annotated[int, Field(ge=2)] = 128
     lr: Annotated[float, Field(ge=0)] = 1e-3
     warmup_steps: NonNegativeInt = 0
@@ -65,6 +66,12 @@ class TrainSection(_Section):
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    @model_validator(mode="after")
+    def _has_a_row_for_each_microbatch(self) -> Self:
+        if self.microbatches > self.batch_size:
+            raise ValueError(f"microbatches is {self.microbatches}, but batch_size is only {self.batch_size}")
+        return self
 
 
 class OutputSection(_Section):

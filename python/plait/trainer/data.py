@@ -64,13 +64,13 @@ def read_samples(config: Config, tokenizer: Tokenizer) -> torch.Tensor:
     return torch.frombuffer(tokens, dtype=torch.int32)[: len(tokens) // length * length].view(-1, length)
 
 
-def batches(samples: torch.Tensor, config: Config) -> Iterator[torch.Tensor]:
-    """One batch a step, going through the samples in a new order each epoch."""
+def batches(samples: torch.Tensor, config: Config) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Each step's microbatches, going through the samples in a new order each epoch."""
     generator = torch.Generator().manual_seed(config.train.seed)
     size = config.train.batch_size
     order = torch.empty(0, dtype=torch.long)
     for _ in range(config.train.steps):
         while len(order) < size:
             order = torch.cat([order, torch.randperm(len(samples), generator=generator)])
-        yield samples[order[:size]].long()
+        yield samples[order[:size]].long().tensor_split(config.train.microbatches)
         order = order[size:]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,17 @@ def _optimizer(model: Any, train: TrainSection) -> torch.optim.Optimizer:
     others = [p for p in model.parameters() if p.dim() < 2]
     groups = [{"params": matrices, "weight_decay": train.weight_decay}, {"params": others, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, lr=train.lr)
+
+
+def accumulate(model: Any, microbatches: Sequence[dict[str, torch.Tensor]]) -> torch.Tensor:
+    """Adds up the gradients of the mean loss over all their counted tokens, and gives that loss."""
+    counts = [(batch["labels"][:, 1:] != -100).sum() for batch in microbatches]
+    total, losses = torch.stack(counts).sum(), []
+    for batch, count in zip(microbatches, counts, strict=True):
+        loss = model(**batch, use_cache=False).loss * (count / total)
+        loss.backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
 
 
 def train_model(config: Config) -> None:
@@ -57,9 +69,10 @@ def train_model(config: Config) -> None:
         f"Training {type(model).__name__} ({parameters:,} parameters) on {samples.numel():,} tokens, on {mesh}."
     )
     with report.step_log(folder, config) as log:
-        for step, ids in enumerate(plait.MpDeviceLoader(data.batches(samples, config), plait.device()), start=1):
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-            loss.backward()
+        for step, microbatches in enumerate(
+            plait.MpDeviceLoader(data.batches(samples, config), plait.device()), start=1
+        ):
+            loss = accumulate(model, [{"input_ids": ids, "labels": ids} for ids in microbatches])
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm)
             optimizer.step()
             optimizer.zero_grad()

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "compiler/rules/families.h"
 
 namespace plait::rules {
@@ -153,6 +155,16 @@ std::optional<Rule> group_norm(const Op& op) {
   return rule;
 }
 
+// Each slice along `dim` is scaled by its own norm.
+std::optional<Rule> by_slice(const Op& op) {
+  Rule rule(op);
+  const std::vector<Slot> tensors = op.operands_and_results();
+  if (std::ranges::all_of(tensors, [&](const Slot& tensor) { return tensor.rank() == tensors[0].rank(); })) {
+    rule.tie(sites_at(tensors, op.integer("dim")));
+  }
+  return rule;
+}
+
 }  // namespace
 
 void add_norms(RuleBook& book) {
@@ -160,6 +172,7 @@ void add_norms(RuleBook& book) {
   book.add({"native_layer_norm_backward"}, layer_norm_backward, decompose_layer_norm_backward);
   book.add({"native_batch_norm", "_native_batch_norm_legit"}, batch_norm, decompose_batch_norm);
   book.add({"native_batch_norm_backward"}, batch_norm, decompose_batch_norm_backward);
+  book.add({"_weight_norm_interface", "_weight_norm_interface_backward", "renorm"}, by_slice);
   book.add({"native_group_norm", "native_group_norm_backward"}, group_norm);
 }
 

@@ -79,6 +79,7 @@ void add_rows(RuleBook& book) {
       {"linalg_cholesky_ex", "linalg_inv_ex", "linalg_lu_factor_ex", "linalg_lu", "linalg_qr", "_linalg_svd",
        "_linalg_eigh", "_linalg_det", "_linalg_slogdet", "linalg_matrix_exp", "cholesky_inverse", "max_unpool2d"},
       batch_before_last(2));
+  book.add({"channel_shuffle"}, [](const Op& op) { return std::optional(along(op, {1})); });
   book.add({"max_unpool3d"}, batch_before_last(3));
   book.add({"grid_sampler_2d", "grid_sampler_2d_backward"}, batch_before_last(3));
   book.add({"grid_sampler_3d", "grid_sampler_3d_backward"}, batch_before_last(4));

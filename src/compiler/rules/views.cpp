@@ -72,6 +72,21 @@ std::optional<Rule> slice(const Op& op) {
 
 std::optional<Rule> update_slice(const Op& op) { return along(op, {}); }
 
+std::optional<Rule> strided(const Op& op) {
+  Rule rule(op);
+  for (int64_t d = 0; d + 1 < op.slot(0).rank(); ++d) rule.tie(sites_at(op.operands_and_results(), d));
+  return rule;
+}
+
+std::optional<Rule> unfold_backward(const Op& op) {
+  Rule rule(op);
+  const Slot result = op.result();
+  for (const int64_t d : other_dims(op.dims("dim", result.rank()), result.rank()))
+    rule.tie({op.slot(0)[d], result[d]});
+  rule.localize("input_sizes", result);
+  return rule;
+}
+
 std::optional<Rule> cat(const Op& op) {
   const Slot result = op.result();
   Rule rule(op);
@@ -90,6 +105,8 @@ void add_views(RuleBook& book) {
   book.add({ops::kExpand}, pointwise);
   book.add({ops::kSlice}, slice);
   book.add({ops::kUpdateSlice, ops::kBitcast}, update_slice);
+  book.add({ops::kStrided, ops::kUpdateStrided}, strided);
+  book.add({"unfold_backward"}, unfold_backward);
   book.add({"cat"}, cat);
 }
 

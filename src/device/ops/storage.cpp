@@ -77,7 +77,15 @@ bool can_take_data_of(const at::Tensor& self, const at::Tensor& other) {
     return (tensor.is_cpu() || is_plait(tensor)) && tensor.layout() == c10::kStrided && !tensor.is_quantized() &&
            !tensor.key_set().has(c10::DispatchKey::Python);
   };
-  return is_plain(self) && is_plain(other);
+  if (!is_plain(self) || !is_plain(other)) return false;
+  // PyTorch asks this just before `self.data = other`, as in `model.bfloat16()`, and tells us nothing afterwards.
+  if (is_plait(self) && is_plait(other) && self.sizes() == other.sizes()) {
+    Recorder recorder;
+    const PlacementPtr annotation = Recorder::annotation_of(self);
+    if (annotation && !Recorder::annotation_of(other))
+      recorder.annotate(other, annotation, cell_of(self).parameter);
+  }
+  return true;
 }
 
 }  // namespace

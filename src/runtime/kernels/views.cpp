@@ -17,8 +17,11 @@ at::Tensor window(const Frame& frame, const at::Tensor& whole, c10::IntArrayRef 
   return whole.as_strided(shape, strides, offset);
 }
 
-at::Tensor strided(const Frame& frame, const at::Tensor& flat, c10::IntArrayRef shape, const Shape& strides) {
-  return flat.as_strided(shape, strides, flat.storage_offset() + frame.scalars[0].toInt());
+at::Tensor strided(const Frame& frame, const at::Tensor& rows, c10::IntArrayRef shape, const Shape& within_row) {
+  at::DimVector strides(rows.strides().begin(), rows.strides().end() - 1);
+  const int64_t step = rows.stride(-1);
+  for (const int64_t stride : within_row) strides.push_back(stride * step);
+  return rows.as_strided(shape, strides, rows.storage_offset() + frame.scalars[0].toInt() * step);
 }
 
 // A maker for a kernel that needs one list of integers from its call.
@@ -51,7 +54,7 @@ void add_view_kernels(KernelTable& table) {
     return f.operands[0];
   });
   table[ops::kStrided] = with_list("strides", [](Frame& f, const Shape& strides) {
-    return strided(f, f.operands[0].contiguous(), f.result_shapes[0], strides);
+    return strided(f, f.operands[0], f.result_shapes[0], strides);
   });
   table[ops::kUpdateStrided] = with_list("strides", [](Frame& f, const Shape& strides) {
     strided(f, f.operands[0], f.operands[1].sizes(), strides).copy_(f.operands[1]);

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "compiler/reshard.h"
 #include "program.h"
 
@@ -37,14 +39,17 @@ TEST(Compile, PendingSumsAreAddedUpBeforeTheyAreReduced) {
   EXPECT_EQ(collectives(p.compiled({p.map("aten::exp", p.add(two, partial()))})), (Kinds{{"all_reduce", 1}}));
 }
 
-TEST(Compile, AGradientIsScatteredAsSoonAsItIsMade) {
+TEST(Compile, AGradientIsScatteredSoonAfterItIsMade) {
   Program p({{"replicate", 2}, {"shard", 2}});
   const ValueId x = p.data({8, 6}, {{"replicate", "shard"}, {}});
   const ValueId gradient = p.transpose(p.mm(p.transpose(x), x));
-  const ValueId later = p.map("aten::exp", x);
+  ValueId later = x;
+  for (int i = 0; i < 100; ++i) later = p.map("aten::sin", later);
   const Graph program = p.compiled({p.constrain(gradient, {{"shard"}, {}}), later});
   EXPECT_EQ(collectives(program), (Kinds{{"reduce_scatter", 1}, {"all_reduce", 1}}));
-  EXPECT_TRUE(program.nodes[2].is(ops::kReshard));
+  const auto scatter = std::ranges::find_if(program.nodes, [](const Node& node) { return node.is(ops::kReshard); });
+  EXPECT_GT(scatter - program.nodes.begin(), 2);
+  EXPECT_LT(scatter - program.nodes.begin(), 30);
 }
 
 TEST(Compile, AGatheredWeightIsNotKeptForAUseMuchLater) {
@@ -96,7 +101,19 @@ TEST(Compile, TheProgramIsTheSameForAnyNumberOfDevices) {
   const ValueId x = p.data({1 << 20, 8192}, {{"fsdp"}, {}});
   const ValueId hidden = p.mm(x, p.weight({8192, 32768}, {{"fsdp"}, {"tp"}}));
   const Graph program = p.compiled({p.mm(hidden, p.weight({32768, 8192}, {{"tp"}, {"fsdp"}}))});
-  EXPECT_EQ(collectives(program), (Kinds{{"all_gather", 2}, {"all_reduce", 1}}));
+  EXPECT_EQ(collectives(program), (Kinds{{"all_gather", 2}, {"all_reduce", 1}, {"rest_of_all_reduce", 1}}));
+}
+
+TEST(Compile, ChainsThatWereRecordedSideBySideAreFusedApart) {
+  Program p({{"x", 2}});
+  std::vector values{p.weight({4}, {{"x"}}), p.weight({2, 6}, {{}, {"x"}})};
+  for (const char* op : {"aten::exp", "aten::sqrt"}) {
+    for (ValueId& value : values) value = p.map(op, value);
+  }
+  const Graph program = p.compiled(values);
+  ASSERT_EQ(program.nodes.size(), 2);
+  EXPECT_EQ(to_string(program, program.nodes[0]),
+            "%4: f32[4] [4{2:1}] = plait::fused(inputs=[%0], formula=load0 exp(0) sqrt(1) -> 2)");
 }
 
 TEST(Reshard, NamesTheKindOfAMove) {
