@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <vector>
 
 namespace plait {
@@ -22,6 +23,7 @@ size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * 
 struct Segments {
   std::mutex mutex;
   std::vector<std::pair<const char*, const char*>> ranges;
+  std::deque<MemoryPool> pools;
 };
 
 Segments& segments() {
@@ -175,6 +177,11 @@ void MemoryPool::trim() {
     const size_t skipped = round_up(address + sizeof(Block), kHugePage) - address;
     if (skipped < size) madvise(block->start() + skipped, (size - skipped) / kHugePage * kHugePage, MADV_DONTNEED);
   }
+}
+
+MemoryPool& new_memory_pool() {
+  const std::scoped_lock lock(segments().mutex);
+  return segments().pools.emplace_back();
 }
 
 void allocate_this_threads_tensors_from(MemoryPool& pool) {

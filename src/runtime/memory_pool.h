@@ -36,6 +36,9 @@ class MemoryPool {
   size_t peak_ = 0;
 };
 
+// One that is never destroyed, since tensors may outlive whatever made them.
+MemoryPool& new_memory_pool();
+
 // From now on, the CPU tensors that this thread makes come from `pool`. Other threads are not affected.
 void allocate_this_threads_tensors_from(MemoryPool& pool);
 

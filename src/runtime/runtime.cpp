@@ -22,7 +22,7 @@ Runtime::Runtime(int64_t local_count, Peers* peers)
     : reach_{{local_count}, peers == nullptr && local_count <= usable_cores(), peers},
       threads_per_device_(std::max(1, at::get_num_threads() / static_cast<int>(local_count))) {
   if (peers != nullptr) reach_.topology = {local_count, peers->rank(), peers->count()};
-  for (int64_t i = 0; i < local_count; ++i) pools_.push_back(new MemoryPool);
+  for (int64_t i = 0; i < local_count; ++i) pools_.push_back(&new_memory_pool());
   if (peers != nullptr) peers->receive_into(*pools_[0]);
   for (const int64_t device : topology().local_devices()) workers_.emplace_back([this, device] { work(device); });
 }

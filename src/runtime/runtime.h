@@ -20,7 +20,6 @@ struct Metrics {
   int64_t peak_bytes = 0;
 };
 
-// Its memory pools are never destroyed, since tensors may outlive it.
 class Runtime {
  public:
   // `peers` is null if this is the only process.

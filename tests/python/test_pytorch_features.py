@@ -315,7 +315,10 @@ def test_generate(options):
 
 @pytest.mark.filterwarnings("ignore:plait has compiled")
 def test_pretrained_gpt2_generates_the_same_text():
-    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
     reference, model = both(transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
     prompts = ["The history of the city begins", "My favourite thing about summer is"]
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"

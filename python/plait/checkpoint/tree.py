@@ -53,8 +53,8 @@ def encode(value: Any, add_tensor: Callable[[str, torch.Tensor], int], path: str
     if _is_stateful(value):
         return encode(value.state_dict(), add_tensor, path)
     raise TypeError(
-        f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold without pickle. Use tensors, numbers, "
-        "strings, lists and dicts."
+        f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold without pickle. Use tensors, "
+        "numbers, strings, lists and dicts."
     )
 
 
