@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <ranges>
 
 #include "base/hash.h"
 #include "base/message.h"
@@ -16,7 +15,8 @@ const DeviceOrder* intern_order(const Shape& device_ids) {
   static auto& orders = *new std::map<Shape, DeviceOrder>;  // worker threads may outlive static destructors
   const std::scoped_lock lock(mutex);
   const auto id = static_cast<int64_t>(hash_of(device_ids) >> 1 | 1);
-  return &orders.try_emplace(device_ids, id, device_ids, inverse_permutation(device_ids)).first->second;
+  return &orders.try_emplace(device_ids, DeviceOrder{id, device_ids, inverse_permutation(device_ids)})
+              .first->second;
 }
 
 int64_t tile_count(const Axes& axes) {
@@ -34,7 +34,8 @@ int64_t tile_index(const Axes& axes, int64_t device) {
 }
 
 int64_t with_tile_index(const Axes& axes, int64_t device, int64_t index) {
-  for (const Axis& axis : std::views::reverse(axes)) {
+  for (size_t i = axes.size(); i-- > 0;) {
+    const Axis& axis = axes[i];
     const int64_t position = position_of(axis.order, device);
     const int64_t change = index % axis.size - position / axis.stride % axis.size;
     device = device_at(axis.order, position + change * axis.stride);
