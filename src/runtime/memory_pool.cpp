@@ -180,14 +180,12 @@ void MemoryPool::trim() {
 }
 
 MemoryPool& new_memory_pool() {
+  RoutingAllocator::install();
   const std::scoped_lock lock(segments().mutex);
   return segments().pools.emplace_back();
 }
 
-void allocate_this_threads_tensors_from(MemoryPool& pool) {
-  RoutingAllocator::install();
-  thread_pool = &pool;
-}
+void allocate_this_threads_tensors_from(MemoryPool& pool) { thread_pool = &pool; }
 
 bool in_forked_child() { return forked.load(std::memory_order_relaxed); }
 

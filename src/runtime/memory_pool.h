@@ -39,7 +39,8 @@ class MemoryPool {
 // One that is never destroyed, since tensors may outlive whatever made them.
 MemoryPool& new_memory_pool();
 
-// From now on, the CPU tensors that this thread makes come from `pool`. Other threads are not affected.
+// From now on, the CPU tensors that this thread makes come from `pool`, which is one of those. Other threads are
+// not affected.
 void allocate_this_threads_tensors_from(MemoryPool& pool);
 
 // Whether this process was forked from one in which plait had started. Its threads are then gone, and its locks
