@@ -90,7 +90,7 @@ void Engine::sync() {
   for (const int64_t i : order) recorder.place_gradient(pairs[i].first, pairs[i].second);
   recorder.keep_updated_tensors_in_place();
   ++epoch_;
-  uploaded_bytes_ = partial_cuts_ = 0;
+  uploaded_bytes_ = partial_cuts_ = lone_cuts_ = 0;
   too_long_ = uses_parameters_ = false;
   launch(nullptr);
 }
@@ -101,17 +101,22 @@ void Engine::wait() {
   raise_if_failed();
 }
 
+// Only a full cut lets go of what was overwritten, so a loop must not go on with partial ones for ever.
+bool Engine::runs_only_ancestors(const Lazy& value, const Cell& cell) {
+  // One process may be reading alone. It must leave the rest of its tape as the others have theirs.
+  if (peers_ != nullptr && !Cut::is_shared(tape_, &value)) {
+    return Cut::is_shared(tape_, nullptr) || ++lone_cuts_ <= kMaxPartialCuts;
+  }
+  // Models test their masks in the middle of a step. That should not cut the step in two.
+  return !value.from_parameter && cell.written_in != epoch_ && ++partial_cuts_ <= kMaxPartialCuts;
+}
+
 void Engine::materialize(const at::Tensor& tensor) {
   std::unique_lock lock(mutex_);
   raise_if_failed();
   const LazyPtr& value = cell_of(tensor).content().value;
   while (value && value->is_pending()) {
-    // Models test their masks in the middle of a step. That should not cut the step in two. But only a full cut
-    // lets go of what was overwritten, so a loop must not go on with partial ones for ever.
-    const bool is_own_business =
-        peers_ != nullptr && !Cut::is_shared(tape_, value.get()) && Cut::is_shared(tape_, nullptr);
-    if (is_own_business ||
-        (!value->from_parameter && cell_of(tensor).written_in != epoch_ && ++partial_cuts_ <= kMaxPartialCuts)) {
+    if (runs_only_ancestors(*value, cell_of(tensor))) {
       launch(value.get());
       PLAIT_ASSERT(!value->is_pending());
     } else {

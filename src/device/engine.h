@@ -57,6 +57,7 @@ class Engine {
 
   std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
   // These need the mutex.
+  bool runs_only_ancestors(const Lazy& value, const Cell& cell);
   void launch(const Lazy* target);
   void launch(const Lazy* target, Cut::Scope scope);
   void raise_if_failed();
@@ -74,6 +75,7 @@ class Engine {
   std::atomic<uint64_t> epoch_{1};
   // Since the last of them.
   int64_t partial_cuts_ = 0;
+  int64_t lone_cuts_ = 0;
   int64_t uploaded_bytes_ = 0;
   bool uses_parameters_ = false;
   std::atomic<bool> too_long_{false};

@@ -175,8 +175,8 @@ def _page(results):
     return f"""# Ops
 
 `make ops` writes this page. It runs PyTorch's own OpInfo samples in float32, on 4 and on 6 devices, with a random
-sharding on every tensor, and compares results and gradients with the CPU's. Of the {total} entries that are not
-random, {matching} match ({matching / total:.1%}), and the others raise an error.
+sharding on every tensor, and compares results and gradients with the CPU's. Of the {total} entries that run on a
+CPU and are not random, {matching} match ({matching / total:.1%}), and the others raise an error.
 
 ## Split
 

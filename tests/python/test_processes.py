@@ -105,15 +105,16 @@ class Training:
 
 def be_asymmetric(folder):
     training, first, kept = Training(), plait.process_index() == 0, []
-    total = torch.zeros((), device="plait")
+    total, shift = torch.zeros((), device="plait"), 0
     for step in range(6):
-        loss = training.step()
+        loss = training.step(shift)
         if first:
             kept.append((loss, training.output, training.model[1].weight.detach().clone()))
         training.output = None
         if first and step == 4:
             loss.item()  # with no sync
         plait.sync()
+        shift = torch.zeros(8, dtype=torch.long, device="plait")  # pending while rank 0 reads
         if first:
             total += loss.detach()
             print(loss / 2)
