@@ -8,6 +8,8 @@
 namespace plait {
 namespace {
 
+// An eighth of the cache, so that the few programs of one loop all fit, however large they are.
+constexpr size_t kMaxProgramCost = 75'000;
 constexpr int kVersionsBeforeWarning = 12;
 constexpr size_t kMaxWatchedSteps = 32;
 
@@ -41,7 +43,8 @@ std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut) {
   auto executable =
       std::make_shared<const Executable>(compile(std::move(graph), topology_.bucket_bytes()), topology_);
   ++compiles;
-  return programs_.insert(cut.key(), executable, (executable->steps.size() + 4) * (topology_.local_count + 1));
+  const size_t cost = (executable->steps.size() + 4) * (topology_.local_count + 1);
+  return programs_.insert(cut.key(), executable, std::min(cost, kMaxProgramCost));
 }
 
 void ProgramCache::watch_for_recompiling(const Graph& graph) {

@@ -13,9 +13,9 @@
 namespace plait {
 namespace {
 
-// A loop that never syncs is cut at these. The first is above the step of a model of a hundred layers. A tape that
+// A loop that never syncs is cut at these. The first is above a step with thousands of parameters. A tape that
 // uses no parameter is no training step, and nothing is gained by keeping it whole.
-constexpr size_t kMaxEntries = 1 << 16;
+constexpr size_t kMaxEntries = 1 << 17;
 constexpr size_t kMaxEntriesWithoutParameters = 1 << 12;
 constexpr int64_t kMaxUploadedBytes = int64_t{1} << 29;
 // A loop that marks ever new slices of one tensor must not grow without bound either.

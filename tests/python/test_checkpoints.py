@@ -161,6 +161,7 @@ def test_a_background_save_is_of_the_moment_of_its_call(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD])
+@pytest.mark.filterwarnings("ignore:Detected call of")
 def test_priming_changes_nothing_that_follows(kind):
     results = []
     for primed in (False, True):
