@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     everyone = [name for name in CONTENDERS if has_jax or not name.startswith("JAX")]
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=everyone)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-loader", action="store_true", help="leave out the loader's overlap")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:DEVICES])

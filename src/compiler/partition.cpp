@@ -95,7 +95,8 @@ class Partitioner {
     if (made.pending.empty()) return;
     const Shape& shape = graph_.type(value).shape;
     Sharding to = common_need(value).value_or(layouts_.values[value]);
-    if (independent(to.tiled_axes(), made.pending) && !(users_[value].size() == 1 && refines(to, made, shape))) {
+    const bool only_shrinks = users_[value].size() == 1 && refines(to, made, shape);
+    if (independent(to.tiled_axes(), made.pending) && !only_shrinks) {
       to = made.reduced();
     }
     copies_[value] = {{reshard(value, home(value), to), at_}};
