@@ -15,10 +15,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-find_program(CCACHE ccache)
-if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
-endif()
+
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
 if(PLAIT_SANITIZE)
@@ -36,6 +33,7 @@ endfunction()
 
 # These layers see no PyTorch header.
 plait_library(plait_compiler STATIC sharding ir compiler)
+target_precompile_headers(plait_compiler PRIVATE <algorithm> <complex> <functional> <map> <memory> <ranges> <sstream>)
 
 if(PLAIT_WITH_TORCH)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -53,6 +51,11 @@ if(PLAIT_WITH_TORCH)
 
   plait_library(plait_device STATIC device api)
   target_link_libraries(plait_device PUBLIC plait_runtime)
+  # PyTorch's headers take longer to read than most of these files take to compile.
+  target_precompile_headers(plait_runtime PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>)
+  target_precompile_headers(plait_device REUSE_FROM plait_runtime)
+  file(GLOB vector_sources src/runtime/vector/*.cpp)
+  set_property(SOURCE ${vector_sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 
   file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${binding_sources})

@@ -4,8 +4,10 @@ import datetime
 import functools
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from plait import _C
@@ -23,6 +25,34 @@ def connect(timeout_seconds: float) -> Any:
 
 # Without torchrun, rank 0's is the server, which must outlive the others' start.
 _store: Any = None
+
+
+def _gpu_identity(gpu: int) -> str:
+    return str(torch.cuda.get_device_properties(gpu).uuid)
+
+
+def _nccl(store: Any, gpu: int, rank: int, count: int) -> Any:
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)  # no stream that plait has is among those
+    options._timeout = datetime.timedelta(days=1)  # plait's own limits come first, and say more
+    group = dist.ProcessGroupNCCL(store, rank, count, options)
+    with torch.cuda.device(gpu):
+        group.allreduce([torch.zeros(1, device="cuda")]).wait()  # connects now, while all are known to be alive
+        torch.cuda.synchronize()
+    return group
+
+
+def link_gpus() -> None:
+    """Gives each device a rank in NCCL, unless some share a GPU, which NCCL refuses."""
+    gpus = _C.local_gpus()
+    if not gpus:
+        return
+    everyone = " ".join(_C.share_text("naming its GPUs", " ".join(map(_gpu_identity, gpus)))).split()
+    if len(set(everyone)) == len(everyone):
+        ranks = range(_C.process_index() * len(gpus), len(everyone))
+        # Each waits for the others, and a store that is waiting can do nothing else.
+        stores = [dist.PrefixStore("nccl", _store.clone()) for _ in gpus]
+        with ThreadPoolExecutor(len(gpus)) as pool:
+            _C.link_gpus(list(pool.map(_nccl, stores, gpus, ranks, [len(everyone)] * len(gpus))))
 
 
 def show_interrupts_plainly() -> None:

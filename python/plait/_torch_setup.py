@@ -25,6 +25,7 @@ def set_up() -> None:
     _compile_without_inductor()
     _hugging_face.set_up()
     if _C.process_count() > 1:
+        _processes.link_gpus()
         _processes.show_interrupts_plainly()
     atexit.register(_stop)
 
@@ -75,5 +76,6 @@ def _finish_before_settings_change() -> None:
 
         return set_later
 
-    for name in ("float32_matmul_precision", "fp32_precision_setter", "deterministic_algorithms", "mkldnn_enabled"):
+    precision = ("float32_matmul_precision", "fp32_precision_setter", "cublas_allow_tf32", "cudnn_allow_tf32")
+    for name in (*precision, "deterministic_algorithms", "mkldnn_enabled", "cudnn_enabled"):
         setattr(torch._C, f"_set_{name}", after_a_sync(getattr(torch._C, f"_set_{name}")))

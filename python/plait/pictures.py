@@ -165,7 +165,7 @@ class _Picture:
             tile = tile * count + index.get(d, 0)
         replicas = len(self.devices) // math.prod(self.tiles)
         holders = sorted(self.devices[tile * replicas : (tile + 1) * replicas])
-        lines = [f"CPU {_listed(holders)}"]
+        lines = [f"{'GPU' if _C.local_gpus() else 'CPU'} {_listed(holders)}"]
         if per_host := self.devices_per_host:
             lines.append(f"host {_listed([host for host, _ in itertools.groupby(d // per_host for d in holders)])}")
         sizes = list(zip(self.shape or (), self.tiles, strict=False))

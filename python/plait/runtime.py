@@ -17,7 +17,10 @@ _starting = threading.Lock()
 
 
 def use_spmd(devices: int | None = None, *, auto: bool = False) -> None:
-    """Starts the runtime with that many devices in this process. The default is `PLAIT_DEVICES`, or else one.
+    """Starts the runtime with that many devices in this process.
+
+    The default is `PLAIT_DEVICES`, or else one for each GPU, or else one. The devices are on the GPUs if there are
+    any, unless `PLAIT_PLATFORM` is `cpu`.
 
     Under torchrun it joins the other processes. Any call that needs the runtime starts it with the defaults.
     Repeating this is harmless, but another count is an error. Only after it is "plait" the name of a device.

@@ -18,31 +18,53 @@ std::string variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
-int64_t count_from(const char* name) {
+int64_t count_from(const char* name, int64_t otherwise = 1, int64_t least = 1) {
   const std::string text = variable(name);
-  int64_t count = 1;
+  int64_t count = otherwise;
   const char* end = text.data() + text.size();
-  if (!text.empty() && (std::from_chars(text.data(), end, count).ptr != end || count < 1)) {
-    refuse(name, " must be a whole number from 1 on, but is '", text, "'.");
+  if (!text.empty() && (std::from_chars(text.data(), end, count).ptr != end || count < least)) {
+    refuse(name, " must be a whole number from ", least, " on, but is '", text, "'.");
   }
   return count;
 }
 
-void check_environment() {
+// None if the devices are to be CPUs.
+int64_t gpus_to_use() {
   const std::string platform = variable("PLAIT_PLATFORM");
-  if (platform == "cuda")
-    refuse("PLAIT_PLATFORM is 'cuda', but this version of plait runs on CPUs only. Use 'cpu'.");
-  if (!platform.empty() && platform != "cpu") refuse("PLAIT_PLATFORM must be 'cpu', but is '", platform, "'.");
+  if (platform == "cpu") return 0;
+  if (!platform.empty() && platform != "cuda")
+    refuse("PLAIT_PLATFORM must be 'cpu' or 'cuda', but is '", platform, "'.");
+  if (platform == "cuda" && visible_gpus() == 0) {
+    refuse(
+        "PLAIT_PLATFORM is 'cuda', but PyTorch sees no GPU here. Check that it is a CUDA build, that nvidia-smi "
+        "works, and CUDA_VISIBLE_DEVICES.");
+  }
+  return visible_gpus();
 }
 
-Peers* join_peers(int64_t local_count, const Connect& connect) {
+// The processes of a host take its GPUs in turn, and go round again if there are more devices than GPUs.
+std::vector<c10::Device> choose_places(std::optional<int64_t> devices) {
+  const int64_t gpus = gpus_to_use();
+  const int64_t count =
+      devices ? *devices : count_from("PLAIT_DEVICES", std::max<int64_t>(gpus / count_from("LOCAL_WORLD_SIZE"), 1));
+  if (count < 1 || count > kMaxLocalDevices) {
+    refuse("use_spmd: the number of devices must be from 1 to ", kMaxLocalDevices, ", but got ", count, ".");
+  }
+  std::vector<c10::Device> places(count, c10::kCPU);
+  for (int64_t i = 0; gpus > 0 && i < count; ++i)
+    places[i] = {c10::kCUDA, static_cast<c10::DeviceIndex>((count_from("LOCAL_RANK", 0, 0) * count + i) % gpus)};
+  return places;
+}
+
+Peers* join_peers(const std::vector<c10::Device>& places, const Connect& connect) {
   TORCH_CHECK(connect, "plait: WORLD_SIZE is ", variable("WORLD_SIZE"),
               ", so the runtime must be started with a c10d backend.");
   Patience patience;
   if (!variable("PLAIT_TIMEOUT").empty())
     patience.stall = patience.silence = std::chrono::seconds(count_from("PLAIT_TIMEOUT"));
   auto* peers = new Peers(connect(patience.stall.count()), patience);
-  const std::vector<std::string> counts = peers->share({Channel::agreement}, concat(local_count), "starting");
+  const std::string own = concat(places.size(), places[0].is_cpu() ? "" : " on GPUs");
+  const std::vector<std::string> counts = peers->share({Channel::agreement}, own, "starting");
   if (std::ranges::count(counts, counts[0]) != std::ssize(counts)) {
     refuse("use_spmd: every process must have the same number of devices, but by rank they have ", join(counts),
            ".");
@@ -64,19 +86,15 @@ bool start_runtime(std::optional<int64_t> devices, const Connect& connect) {
     }
     return false;
   }
-  check_environment();
-  const int64_t count = devices ? *devices : count_from("PLAIT_DEVICES");
-  if (count < 1 || count > kMaxLocalDevices) {
-    refuse("use_spmd: the number of devices must be from 1 to ", kMaxLocalDevices, ", but got ", count, ".");
-  }
+  const std::vector<c10::Device> places = choose_places(devices);
   TORCH_CHECK(!c10::is_privateuse1_backend_registered(),
               "plait needs PyTorch's one slot for an outside device, but '", c10::get_privateuse1_backend(),
               "' has taken it.");
   if (count_from("WORLD_SIZE") == 1) {
-    Engine::start(count, nullptr);
+    Engine::start(places, nullptr);
   } else {
     const PoliteThreads polite;
-    Engine::start(count, join_peers(count, connect));
+    Engine::start(places, join_peers(places, connect));
   }
   register_backend();
   return true;
@@ -89,6 +107,7 @@ void stop_runtime(const std::string& failure) {
     peers->give_up(concat("rank ", peers->rank(), " has failed with ", failure));
   const auto leave = c10::make_scope_exit([&] {
     if (peers != nullptr) peers->leave();
+    if (GpuLinks* links = Engine::get().runtime().links()) links->close();
   });
   try {
     Engine::get().wait();
@@ -100,6 +119,18 @@ void stop_runtime(const std::string& failure) {
 const Topology& topology() {
   start_runtime();
   return Engine::get().topology();
+}
+
+Shape local_gpus() {
+  Shape gpus;
+  for (int64_t i = 0; Engine::started() && topology().on_gpus && i < topology().local_count; ++i)
+    gpus.push_back(Engine::get().runtime().hardware().streams(i).place().index());
+  return gpus;
+}
+
+void link_gpus(std::vector<c10::intrusive_ptr<c10d::Backend>> backends) {
+  PLAIT_ASSERT(Engine::get().peers() != nullptr && backends.size() == local_gpus().size());
+  Engine::get().runtime().use_links(*new GpuLinks(std::move(backends), *Engine::get().peers()));
 }
 
 std::vector<std::string> share_text(const std::string& name, const std::string& text) {

@@ -38,7 +38,7 @@ std::vector<at::Tensor> held_shards(const at::Tensor& tensor, const Sharding& sh
   std::vector<at::Tensor> shards = content.value->buffer->shards;
   if (content.value->per_device) {
     for (const int64_t device : Engine::get().topology().local_devices())
-      shards[device] = view_on_host(shards[device], *content.layout, tensor);
+      shards[device] = view_on_host(shards[device].cpu(), *content.layout, tensor);
     return shards;
   }
   const bool same = has_layout(tensor, *content.layout) && content.value->buffer->placement->sharding == sharding;
@@ -57,7 +57,8 @@ at::Tensor tensor_of_shards(const TensorType& type, const PlacementPtr& placemen
     for (size_t i = 0; placement->sharding.is_tiled() && i < shards.size(); ++i)
       buffer->shard_hashes.push_back(static_cast<int64_t>(hash_of(shards[i])));
   }
-  std::ranges::move(shards, buffer->shards.begin() + devices.first_device());
+  for (int64_t i = 0; i < devices.local_count; ++i)
+    buffer->shards[devices.first_device() + i] = Engine::get().runtime().hardware().streams(i).upload(shards[i]);
   value->buffer = std::move(buffer);
   at::Tensor tensor = new_tensor(layout, std::move(value));
   Recorder().annotate(tensor, placement, /*parameter=*/false);

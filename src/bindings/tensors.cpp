@@ -72,6 +72,8 @@ void bind_tensors(py::module_& module) {
              });
   module.def("process_index", [] { return topology().process; });
   module.def("process_count", [] { return topology().process_count; });
+  module.def("local_gpus", local_gpus);
+  module.def("link_gpus", link_gpus);
   module.def("share_text", released(share_text));
   module.def("in_forked_child", in_forked_child);
   module.def("device_count", released(device_count));

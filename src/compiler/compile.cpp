@@ -20,7 +20,7 @@ Graph checked(const char* stage, Graph graph) {
 
 }  // namespace
 
-Graph compile(Graph graph, int64_t bucket_bytes) {
+Graph compile(Graph graph, const Target& target) {
   graph = simplify(checked("recorded", std::move(graph)));
   Layouts layouts = propagate(graph);
   // A decomposition changes what propagates, and may hold ops that need decomposing in their turn.
@@ -28,8 +28,8 @@ Graph compile(Graph graph, int64_t bucket_bytes) {
     graph = checked("decomposed", simplify(std::move(*simpler)));
     layouts = propagate(graph);
   }
-  return checked("optimised",
-                 fuse(delay_reductions(checked("partitioned", partition(graph, layouts)), bucket_bytes)));
+  graph = delay_reductions(checked("partitioned", partition(graph, layouts)), target.bucket_bytes);
+  return checked("optimised", target.fuses ? fuse(std::move(graph)) : std::move(graph));
 }
 
 }  // namespace plait

@@ -16,9 +16,8 @@ class Fuser {
   explicit Fuser(const Graph& program)
       : program_(program),
         users_(users_of(program)),
-        is_output_(program.values.size()),
+        is_output_(output_flags(program)),
         chain_of_(program.values.size(), -1) {
-    for (const ValueId output : program.outputs) is_output_[output] = true;
     for (const Node& node : program.nodes) fusible_.push_back(fusible(program, node));
   }
 

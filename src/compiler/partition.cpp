@@ -18,10 +18,8 @@ class Partitioner {
       : graph_(graph),
         layouts_(layouts),
         users_(users_of(graph)),
-        is_output_(graph.values.size()),
-        copies_(graph.values.size()) {
-    for (const ValueId output : graph.outputs) is_output_[output] = true;
-  }
+        is_output_(output_flags(graph)),
+        copies_(graph.values.size()) {}
 
   Graph run() {
     for (const ValueId input : graph_.inputs) out_.inputs.push_back(define(input, input_sharding(input)));
@@ -29,7 +27,7 @@ class Partitioner {
     for (const ValueId output : graph_.outputs) {
       Value& value = out_.values[out_.outputs.emplace_back(home(output))];
       const Axes tiled = value.sharding.tiled_axes();
-      const Axes batch = without(tiled, without(tiled, layouts_.data_axes[output]));
+      const Axes batch = shared_axes(tiled, layouts_.data_axes[output]);
       value.placement = std::make_shared<Placement>(value.sharding, batch);
     }
     return std::move(out_);

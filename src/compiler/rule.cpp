@@ -82,6 +82,11 @@ std::vector<Site> sites_at(const std::vector<Slot>& tensors, int64_t dim) {
   return sites;
 }
 
+std::vector<Site> operator+(std::vector<Site> sites, const std::vector<Site>& more) {
+  sites.insert(sites.end(), more.begin(), more.end());
+  return sites;
+}
+
 void RuleBook::add(const Names& families, const RuleMaker& maker, const Decomposition& decomposition) {
   for (const std::string& family : families) {
     const bool added = entries_.try_emplace(family, maker, decomposition).second;

@@ -74,6 +74,8 @@ struct Rule {
 // The same dimension of each tensor.
 std::vector<Site> sites_at(const std::vector<Slot>& tensors, int64_t dim);
 
+std::vector<Site> operator+(std::vector<Site> sites, const std::vector<Site>& more);
+
 class Builder;
 class Expr;
 

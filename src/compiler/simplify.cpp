@@ -24,8 +24,7 @@ void merge_views(Graph& graph) {
 }
 
 void drop_dead_nodes(Graph& graph) {
-  std::vector<bool> read(graph.values.size());
-  for (const ValueId output : graph.outputs) read[output] = true;
+  std::vector<bool> read = output_flags(graph);
   // An op with no result is there for its effect, such as an assertion.
   const auto dead = [&](const Node& node) {
     return !node.results.empty() &&

@@ -213,7 +213,7 @@ void Agreement::serve() {
     const at::Tensor shard = buffer ? buffer->shards[device] : at::Tensor();
     const Tag reply{Channel::fetched, {number, device}};
     peers_.post(peer, reply, text_tensor(shard.defined() ? "here" : "gone"));
-    if (shard.defined()) peers_.post(peer, reply, shard);
+    if (shard.defined()) peers_.post(peer, reply, shard.cpu());
   }
 }
 

@@ -5,7 +5,6 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/autograd/engine.h>
-#include <unistd.h>
 
 #include "compiler/rule.h"
 #include "device/generator.h"
@@ -18,6 +17,8 @@ namespace plait {
 namespace {
 
 c10::Device the_device() { return {c10::kPrivateUse1, 0}; }
+
+Hardware& hardware() { return Engine::get().runtime().hardware(); }
 
 void finish_all_work() {
   Engine::get().sync();
@@ -64,29 +65,20 @@ class CellAllocator final : public c10::DeviceAllocator {
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
 
-  void emptyCache(c10::MempoolId_t /*pool*/) override {
-    for (MemoryPool* pool : Engine::get().pools()) pool->trim();
-  }
+  void emptyCache(c10::MempoolId_t /*pool*/) override { hardware().trim(); }
 
-  void resetPeakStats(c10::DeviceIndex /*index*/) override {
-    for (MemoryPool* pool : Engine::get().pools()) pool->reset_peak();
-  }
+  void resetPeakStats(c10::DeviceIndex /*index*/) override { hardware().reset_peak(); }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*index*/) override {
     Engine::get().wait();
     c10::CachingDeviceAllocator::DeviceStats stats;
-    auto& all = stats.allocated_bytes[0];
-    for (const MemoryPool* pool : Engine::get().pools()) {
-      all.current = std::max(all.current, static_cast<int64_t>(pool->bytes_in_use()));
-      all.peak = std::max(all.peak, static_cast<int64_t>(pool->peak_bytes()));
-    }
+    const MemoryUse use = hardware().memory_use();
+    stats.allocated_bytes[0].current = use.in_use;
+    stats.allocated_bytes[0].peak = use.peak;
     return stats;
   }
 
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*index*/) override {
-    const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-    return {page * sysconf(_SC_AVPHYS_PAGES), page * sysconf(_SC_PHYS_PAGES)};
-  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*index*/) override { return hardware().capacity(); }
 };
 
 class Hooks final : public at::PrivateUse1HooksInterface {
@@ -100,7 +92,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     return default_generator();
   }
   at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override { return new_generator(); }
-  // CPU devices read ordinary memory as fast as any.
+  // An upload is copied at the call, so pinning its source would gain nothing.
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetDefaultCPUAllocator(); }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {

@@ -30,15 +30,15 @@ std::exception_ptr too_late_to_undo(const std::exception_ptr& cause) {
 
 }  // namespace
 
-Engine::Engine(int64_t local_count, Peers* peers)
-    : peers_(peers), runtime_(local_count, peers), programs_(topology()) {
+Engine::Engine(const std::vector<c10::Device>& places, Peers* peers)
+    : peers_(peers), runtime_(places, peers), programs_(topology()) {
   if (peers != nullptr) agreement_ = new Agreement(*peers, runtime_);
 }
 
-void Engine::start(int64_t local_count, Peers* peers) {
+void Engine::start(const std::vector<c10::Device>& places, Peers* peers) {
   PLAIT_ASSERT(!started());
   watch_for_forks();
-  engine = new Engine(local_count, peers);
+  engine = new Engine(places, peers);
 }
 
 bool Engine::started() { return engine != nullptr; }

@@ -22,13 +22,13 @@ class Engine {
  public:
   // Once a process.
   // `peers` is null if it is the only one.
-  static void start(int64_t local_count, Peers* peers);
+  static void start(const std::vector<c10::Device>& places, Peers* peers);
   static bool started();
   static Engine& get();
 
   const Topology& topology() const { return runtime_.topology(); }
   Peers* peers() const { return peers_; }
-  const std::vector<MemoryPool*>& pools() const { return runtime_.pools(); }
+  Runtime& runtime() { return runtime_; }
 
   // These take the mutex, and raise the error of a step that has failed.
   // Launches all that is pending for the tensors that are alive.
@@ -53,7 +53,7 @@ class Engine {
   friend class Recorder;
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
-  Engine(int64_t local_count, Peers* peers);
+  Engine(const std::vector<c10::Device>& places, Peers* peers);
 
   std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
   // These need the mutex.

@@ -40,8 +40,7 @@ std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut) {
   if (const auto* known = programs_.find(cut.key())) return *known;
   Graph graph = cut.graph();
   if (!warned_) watch_for_recompiling(graph);
-  auto executable =
-      std::make_shared<const Executable>(compile(std::move(graph), topology_.bucket_bytes()), topology_);
+  auto executable = std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_);
   ++compiles;
   const size_t cost = (executable->steps.size() + 4) * (topology_.local_count + 1);
   return programs_.insert(cut.key(), executable, std::min(cost, kMaxProgramCost));

@@ -1,5 +1,7 @@
 #include "device/result_types.h"
 
+#include "device/engine.h"
+
 namespace plait {
 namespace {
 
@@ -16,6 +18,13 @@ void correct_statistics(const NamedArguments& arguments, Stack& returns) {
     const at::Tensor given = returns[r].toTensor();
     returns[r] = given.new_empty(evaluates ? std::vector<int64_t>{0} : given.sizes().vec(), dtype);
   }
+}
+
+// A GPU keeps them in the dtype in which it adds up, except for a group norm's.
+void widen_statistics(const std::string& family, Stack& returns) {
+  const DType given = from_torch(returns[0].toTensor().scalar_type());
+  const DType dtype = family == "native_group_norm" ? given : accumulation_type(given);
+  for (const size_t r : {1, 2}) returns[r] = returns[r].toTensor().to(to_torch(dtype));
 }
 
 void keep_channels_last(const NamedArguments& arguments, Stack& returns) {
@@ -68,10 +77,10 @@ std::optional<Stack> result_types(const c10::OperatorHandle& op, const std::stri
     return std::nullopt;
   }
   if (std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) return returns;
-  if (family == "native_layer_norm" || family == "native_group_norm" || family == "native_batch_norm" ||
-      family == "_native_batch_norm_legit") {
-    correct_statistics(arguments, returns);
-  }
+  const bool is_norm = family == "native_layer_norm" || family == "native_group_norm" ||
+                       family == "native_batch_norm" || family == "_native_batch_norm_legit";
+  if (is_norm)
+    Engine::get().topology().on_gpus ? widen_statistics(family, returns) : correct_statistics(arguments, returns);
   if (family == "convolution") keep_channels_last(arguments, returns);
   if (const c10::IValue mask = arguments["output_mask"]; mask.isList()) {
     for (size_t r = 0; r < mask.toListRef().size(); ++r) {

@@ -1,4 +1,4 @@
-// The types of an op's results: what its Meta kernel says, corrected where the CPU's kernel does otherwise.
+// The types of an op's results: what its Meta kernel says, corrected where the real one does otherwise.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -15,6 +15,12 @@ ValueId Graph::add_value(Value value) {
 
 ValueId Graph::add_input(Value value) { return inputs.emplace_back(add_value(std::move(value))); }
 
+std::vector<bool> output_flags(const Graph& graph) {
+  std::vector<bool> flags(graph.values.size());
+  for (const ValueId output : graph.outputs) flags[output] = true;
+  return flags;
+}
+
 std::vector<std::vector<int>> users_of(const Graph& graph) {
   std::vector<std::vector<int>> users(graph.values.size());
   for (int n = 0; n < std::ssize(graph.nodes); ++n) {

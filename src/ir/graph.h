@@ -71,6 +71,9 @@ struct Graph {
 // For each value, the nodes that read it, in order and once a read.
 std::vector<std::vector<int>> users_of(const Graph& graph);
 
+// For each value, whether the graph returns it.
+std::vector<bool> output_flags(const Graph& graph);
+
 // One line a node, such as "%2: f32[4, 8] = aten::mm(%0, %1)". A partitioned graph shows its shardings.
 std::string to_string(const Graph& graph);
 std::string to_string(const Graph& graph, const Node& node);

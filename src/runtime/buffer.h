@@ -27,8 +27,8 @@ struct Buffer {
   int64_t number = 0;
   Key shard_hashes{};
 
-  // The whole tensor, as `device` would gather it. `fetch` gives the shards that are not here. The result may be a
-  // device's own shard, so it must not be written to.
+  // The whole tensor on the CPU, as `device` would gather it. `fetch` gives the shards that are not here. The
+  // result may be a device's own shard, so it must not be written to.
   at::Tensor assemble(int64_t device = 0, const std::function<at::Tensor(int64_t)>& fetch = nullptr) const;
 };
 

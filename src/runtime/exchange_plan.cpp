@@ -46,9 +46,9 @@ std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node
         if (peer == device) continue;
         role.bytes_received += piece.elements() * element_bytes(source.type.dtype);
         moves_data = true;
+        plan.crosses_processes |= topology.process_of(peer) != topology.process_of(device);
         if (!topology.is_local(peer)) continue;
         if (!topology.is_local(device)) {
-          plan.crosses_processes = true;
           plan.roles[peer].sends.push_back({device, {{}, piece.spans}});
         } else if (std::ranges::count(role.neighbours, peer) == 0) {
           role.neighbours.push_back(peer);

@@ -77,8 +77,7 @@ void schedule_offers(const Graph& program, std::vector<Step>& steps, int64_t buc
 }
 
 void mark_last_uses(const Graph& program, std::vector<Step>& steps) {
-  std::vector<bool> read_later(program.values.size());
-  for (const ValueId output : program.outputs) read_later[output] = true;
+  std::vector<bool> read_later = output_flags(program);
   for (size_t n = steps.size(); n-- > 0;) {
     const Node& node = program.nodes[n];
     for (const ValueId result : node.results) steps[n].unread.push_back(!read_later[result]);
@@ -100,7 +99,7 @@ void Counts::add(const Counts& other) {
 }
 
 Executable::Executable(Graph compiled, const Topology& topology)
-    : program(share_replicated_products(std::move(compiled), topology.local_axes())) {
+    : program(share_replicated_products(std::move(compiled), topology.shared_memory_axes())) {
   const int64_t device_count = topology.device_count();
   counts.bytes_received.resize(device_count);
   ExchangePlanner planner(topology);
@@ -112,7 +111,7 @@ Executable::Executable(Graph compiled, const Topology& topology)
     if (node.gathered) ++counts.gathered_ops[node.call->op];
     step.exchange = planner.plan(program, node);
     if (!step.exchange) {
-      step.kernel = make_kernel(program, node);
+      step.kernel = make_kernel(program, node, topology.on_gpus);
       continue;
     }
     step.exchange_index = exchange_count++;
@@ -123,7 +122,7 @@ Executable::Executable(Graph compiled, const Topology& topology)
     }
   }
   mark_last_uses(program, steps);
-  schedule_offers(program, steps, topology.bucket_bytes());
+  schedule_offers(program, steps, topology.target().bucket_bytes);
   const auto first_update = std::ranges::find_if(program.nodes, &Node::updates_parameter);
   first_commit_point = std::max<size_t>(commit_point, first_update - program.nodes.begin());
 }

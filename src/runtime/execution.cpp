@@ -19,6 +19,11 @@ at::Tensor compact(at::Tensor tensor) {
 // Makes what a kernel gave into what was promised when the op was recorded.
 at::Tensor conform(const Frame& frame, int index, at::Tensor result) {
   if (!result.defined()) return frame.new_result(index).zero_();
+  if (!frame.place.is_cpu()) {
+    // A GPU's kernel may leave out, or add, a workspace that only its own backward kernel could read.
+    if (result.numel() == 0 || product(frame.result_shapes[index]) == 0) return frame.new_result(index).zero_();
+    if (result.is_cpu()) result = result.to(frame.place);
+  }
   PLAIT_ASSERT(result.sizes() == c10::IntArrayRef(frame.result_shapes[index]), "result ", index, " of ",
                to_string(frame.program, frame.node), " has the shape ", result.sizes());
   if (result.is_conj() || result.is_neg()) result = result.resolve_conj().resolve_neg();
@@ -43,20 +48,29 @@ Execution::Execution(std::shared_ptr<const Executable> executable, std::vector<I
   }
 }
 
-bool Execution::run(int64_t device) {
-  Run run{device, std::vector<at::Tensor>(executable_->program.values.size())};
-  try {
-    run_steps(run);
-    return true;
-  } catch (const Aborted&) {
-    abort();
-  } catch (const std::exception& error) {
-    note_failure(run.origin);
-    abort();
-    if (Peers* peers = transport_.reach().peers)
-      peers->give_up(concat("rank ", peers->rank(), " failed: ", message_of(error)));
-  }
-  return false;
+bool Execution::run(int64_t device, Streams& streams) {
+  Run run{device, streams, std::vector<at::Tensor>(executable_->program.values.size())};
+  const auto attempt = [&](const auto& work) {
+    try {
+      work();
+      return true;
+    } catch (const Aborted&) {
+      abort();
+    } catch (const std::exception& error) {
+      note_failure(run.origin);
+      abort();
+      if (Peers* peers = reach().peers)
+        peers->give_up(concat("rank ", peers->rank(), " failed: ", message_of(error)));
+    }
+    return false;
+  };
+  const bool called = attempt([&] { run_steps(run); });
+  // The host then needs no stream to read a result. If the links were cut meanwhile, the results are not whole.
+  const bool finished = attempt([&] {
+    streams.drain();
+    if (reach().links != nullptr) reach().peers->throw_if_broken();
+  });
+  return called && finished;
 }
 
 void Execution::abort() { transport_.abort(); }
@@ -89,7 +103,7 @@ void Execution::agree_on_failure(Peers& peers) {
     own = concat(failure.value_or(Failure{}).origin, of_index ? " I" : " R", message_of(error),
                  " It failed on rank ", peers.rank(), ".");
   }
-  for (const std::string& report : peers.share({Channel::commit, {transport_.reach().number}}, own, "in a step")) {
+  for (const std::string& report : peers.share({Channel::commit, {reach().number}}, own, "in a step")) {
     if (report.empty() || (failure && failure->origin <= std::stoi(report))) continue;
     const size_t kind = report.find(' ') + 1;
     const c10::SourceLocation here{__func__, __FILE__, __LINE__};
@@ -102,7 +116,7 @@ void Execution::agree_on_failure(Peers& peers) {
 
 void Execution::commit(int64_t device) {
   transport_.barrier([&] {
-    if (Peers* peers = transport_.reach().peers) agree_on_failure(*peers);
+    if (Peers* peers = reach().peers) agree_on_failure(*peers);
     if (failure) throw Aborted();
     undo.reset();
     for (Input& input : inputs_) input.host.reset();
@@ -120,8 +134,8 @@ void Execution::run_steps(Run& run) {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const ValueId id = program.inputs[i];
     const Input& input = inputs_[i];
-    values[id] =
-        input.buffer ? input.buffer->shards[device] : take_shard(input.host, program.values[id].sharding, device);
+    values[id] = input.buffer ? input.buffer->shards[device]
+                              : run.streams.upload(take_shard(input.host, program.values[id].sharding, device));
   }
   for (size_t n = 0; n <= program.nodes.size(); ++n) {
     if (n == commit_point_) commit(device);
@@ -129,13 +143,14 @@ void Execution::run_steps(Run& run) {
     run.origin = program.nodes[n].origin;
     for (const int later : executable_->steps[n].offers) {
       const Step& step = executable_->steps[later];
-      transport_.offer(step.exchange_index, *step.exchange, device, values[program.nodes[later].operands[0]]);
+      transport_.offer(step.exchange_index, *step.exchange, device, run.streams,
+                       values[program.nodes[later].operands[0]]);
     }
-    if (executable_->steps[n].flushes) transport_.reach().peers->flush();
+    if (executable_->steps[n].flushes) reach().peers->flush();
     try {
       run_step(n, run);
     } catch (const std::exception&) {
-      if (transport_.reach().peers == nullptr || n >= commit_point_ || executable_->steps[n].exchange) throw;
+      if (reach().peers == nullptr || n >= commit_point_ || executable_->steps[n].exchange) throw;
       note_failure(run.origin);
       run.idle = true;
       run_step(n, run);
@@ -153,8 +168,15 @@ void Execution::run_step(size_t index, Run& run) {
   std::vector<at::Tensor>& values = run.values;
   const Node& node = executable_->program.nodes[index];
   const Step& step = executable_->steps[index];
-  const Step::Local& local = step.locals[device - transport_.reach().topology.first_device()];
-  Frame frame{executable_->program, node, device, local.result_shapes, scalars_.data() + node.first_scalar, {}, {}};
+  const Step::Local& local = step.locals[device - reach().topology.first_device()];
+  Frame frame{executable_->program,
+              node,
+              device,
+              run.streams.place(),
+              local.result_shapes,
+              scalars_.data() + node.first_scalar,
+              {},
+              {}};
   for (size_t i = 0; i < node.operands.size(); ++i) {
     at::Tensor& held = values[node.operands[i]];
     frame.operands.push_back(step.last_use[i] ? std::move(held) : held);
@@ -163,8 +185,8 @@ void Execution::run_step(size_t index, Run& run) {
   const auto wanted = [&](int r) { return !step.unread[r]; };
 
   if (step.exchange) {
-    frame.results[0] =
-        transport_.receive(step.exchange_index, *step.exchange, device, frame.operands[0], local.result_shapes[0]);
+    frame.results[0] = transport_.receive(step.exchange_index, *step.exchange, device, run.streams,
+                                          frame.operands[0], local.result_shapes[0]);
   } else if (local.idle || run.idle) {
     for (int r = 0; r < std::ssize(node.results); ++r) {
       if (wanted(r))

@@ -38,11 +38,12 @@ class Execution {
             std::vector<c10::IValue> scalars, const Reach& reach);
 
   // Does this device's part, or after `abort` none of it. Returns whether that went through. Never throws.
-  bool run(int64_t device);
+  bool run(int64_t device, Streams& streams);
   void abort();
   bool has_committed() const { return committed_; }
 
   const Executable& executable() const { return *executable_; }
+  const Reach& reach() const { return transport_.reach(); }
   // One for each output of the program.
   const std::vector<BufferPtr>& outputs() const { return outputs_; }
 
@@ -57,6 +58,7 @@ class Execution {
   // One device's state.
   struct Run {
     int64_t device;
+    Streams& streams;
     std::vector<at::Tensor> values;
     int origin = -1;
     // A kernel has failed. The device goes on with zeros, so that other processes are not left waiting.

@@ -1,15 +1,29 @@
 #include "runtime/kernel.h"
 
-#include <ATen/EmptyTensor.h>
+#include "runtime/pieces.h"
 
 namespace plait {
 
-at::Tensor Frame::new_result(int index) const {
-  return at::detail::empty_cpu(result_shapes[index], result_dtype(index));
-}
+at::Tensor Frame::new_result(int index) const { return empty_on(place, result_shapes[index], result_dtype(index)); }
 
 std::vector<Range> Frame::ranges(const Value& value, int64_t dim) const {
   return local_ranges(value.sharding.dims[dim], value.type.shape[dim], device);
+}
+
+at::Tensor Frame::indices(const Value& value, int64_t dim) const {
+  const int64_t count = local_size(value.sharding.dims[dim], value.type.shape[dim], device);
+  const at::Tensor all = empty_on(c10::kCPU, {count}, at::kLong);
+  auto* next = all.mutable_data_ptr<int64_t>();
+  for (const Range& range : ranges(value, dim)) {
+    for (int64_t i = range.start; i < range.stop; ++i) *next++ = i;
+  }
+  return all.to(place, at::kLong, /*non_blocking=*/true);
+}
+
+at::Tensor Frame::named(std::string_view name) const {
+  const Argument* argument = node.call->find(name);
+  const auto* operand = argument != nullptr ? std::get_if<Operand>(&argument->value) : nullptr;
+  return operand != nullptr && operand->index >= 0 ? operands[operand->index] : at::Tensor();
 }
 
 c10::IValue Frame::number(const Attribute& attribute) const {
@@ -26,20 +40,19 @@ bool is_own(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense();
 }
 
-Kernel make_kernel(const Graph& program, const Node& node) {
+Kernel make_kernel(const Graph& program, const Node& node, bool for_gpu) {
   static const KernelTable table = [] {
     KernelTable all;
     for (const auto add : {add_view_kernels, add_factory_kernels, add_fused_kernels, add_random_kernels,
-                           add_vocabulary_kernels, add_product_kernels}) {
+                           add_vocabulary_kernels, add_product_kernels, add_attention_kernels}) {
       add(all);
     }
     return all;
   }();
   const auto own = table.find(std::string(op_family(node.call->op)));
-  if (own != table.end()) {
-    if (Kernel kernel = own->second(program, node)) return kernel;
-  }
-  return aten_kernel(program, node);
+  Kernel kernel = own != table.end() ? own->second(program, node) : nullptr;
+  if (!kernel) kernel = aten_kernel(node, for_gpu);
+  return for_gpu ? guarded_for_gpu(std::move(kernel), Op(program, node)) : kernel;
 }
 
 }  // namespace plait

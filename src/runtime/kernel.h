@@ -20,6 +20,8 @@ struct Frame {
   const Graph& program;
   const Node& node;
   int64_t device;
+  // Where its tensors are.
+  c10::Device place;
   const std::vector<Shape>& result_shapes;
   // The node's lifted arguments: numbers, or CPU tensors without dimensions.
   const c10::IValue* scalars;
@@ -32,6 +34,10 @@ struct Frame {
   at::Tensor new_result(int index = 0) const;
   // The global indices that this device has along one dimension of a value.
   std::vector<Range> ranges(const Value& value, int64_t dim) const;
+  // The same as a tensor.
+  at::Tensor indices(const Value& value, int64_t dim) const;
+  // An argument that is a tensor, or an undefined one.
+  at::Tensor named(std::string_view name) const;
   // An argument that is a number, lifted or not.
   c10::IValue number(const Attribute& attribute) const;
 };
@@ -47,16 +53,23 @@ using KernelMaker = std::function<Kernel(const Graph&, const Node&)>;
 using KernelTable = std::unordered_map<std::string, KernelMaker>;
 
 // For any node that needs no other device.
-Kernel make_kernel(const Graph& program, const Node& node);
+Kernel make_kernel(const Graph& program, const Node& node, bool for_gpu);
 
 // The files of kernels/.
-Kernel aten_kernel(const Graph& program, const Node& node);
+// With `for_gpu`, an op that has no kernel there runs on the CPU.
+Kernel aten_kernel(const Node& node, bool for_gpu = false);
 void add_view_kernels(KernelTable& table);
 void add_factory_kernels(KernelTable& table);
 void add_fused_kernels(KernelTable& table);
 void add_random_kernels(KernelTable& table);
 void add_vocabulary_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
+void add_attention_kernels(KernelTable& table);
+void random_on_gpu(Frame& frame, const std::string& distribution);
+// The kernel, after a check of any data that would make a GPU assert.
+Kernel guarded_for_gpu(Kernel kernel, const Op& op);
+// The kernel, on copies of the operands if they are on a GPU.
+Kernel on_cpu(Kernel kernel);
 
 // A maker for a kernel that needs no preparation.
 inline KernelMaker always(const Kernel& kernel) {

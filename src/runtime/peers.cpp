@@ -157,20 +157,13 @@ void Peers::throw_if_broken() {
   TORCH_CHECK_WITH(DistError, broken_.empty(), "plait: ", broken_, ".");
 }
 
-void Peers::post(int64_t peer, const Tag& tag, at::Tensor tensor) {
-  const std::scoped_lock lock(mutex_);
-  if (links_[peer].lost || !broken_.empty()) return;
-  links_[peer].outbox.push_back({tag, std::move(tensor)});
-  links_[peer].has_mail.notify_one();
-}
-
-void Peers::post_later(int64_t peer, const Tag& tag, at::Tensor tensor) {
+void Peers::post(int64_t peer, const Tag& tag, at::Tensor tensor, Urgency urgency) {
   const std::scoped_lock lock(mutex_);
   Link& link = links_[peer];
   if (link.lost || !broken_.empty()) return;
   link.waiting_bytes += static_cast<int64_t>(tensor.nbytes());
   link.outbox.push_back({tag, std::move(tensor)});
-  if (link.waiting_bytes >= kPacketBytes / 2) link.has_mail.notify_one();
+  if (urgency == Urgency::now || link.waiting_bytes >= kPacketBytes / 2) link.has_mail.notify_one();
 }
 
 void Peers::flush() {

@@ -27,7 +27,18 @@ namespace plait {
 
 class MemoryPool;
 
-enum class Channel : uint8_t { heartbeat, broken, goodbye, agreement, commit, exchange, fetch, fetched, named };
+enum class Channel : uint8_t {
+  heartbeat,
+  broken,
+  goodbye,
+  agreement,
+  commit,
+  finished,
+  exchange,
+  fetch,
+  fetched,
+  named
+};
 
 struct Tag {
   Channel channel;
@@ -52,13 +63,13 @@ class Peers {
   int64_t rank() const { return rank_; }
   int64_t count() const { return std::ssize(links_); }
 
-  // Large tensors that arrive from now on take their memory from the pool.
-  void receive_into(MemoryPool& pool) { pool_ = &pool; }
+  // Large tensors that arrive from now on take their memory from the pool, if there is one.
+  void receive_into(MemoryPool* pool) { pool_ = pool; }
 
   // The tensor is on the CPU, and is kept, unchanged, until it has been sent. One tag's messages keep their order.
-  void post(int64_t peer, const Tag& tag, at::Tensor tensor);
-  // The same, but it may wait for others to travel with, until `flush` or the next wait in this process.
-  void post_later(int64_t peer, const Tag& tag, at::Tensor tensor);
+  // One for `later` may wait for others to travel with, until `flush` or the next wait in this process.
+  enum class Urgency : uint8_t { now, later };
+  void post(int64_t peer, const Tag& tag, at::Tensor tensor, Urgency urgency = Urgency::now);
   void flush();
   // `activity` completes "... while this process was" in an error.
   at::Tensor take(int64_t peer, const Tag& tag, const char* activity);

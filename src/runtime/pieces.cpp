@@ -4,6 +4,7 @@
 #include <ATen/ops/add.h>
 #include <ATen/ops/bitwise_and.h>
 #include <ATen/ops/bitwise_or.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 #include <ATen/ops/mul.h>
@@ -71,9 +72,12 @@ void reduce_into(const at::Tensor& target, c10::ArrayRef<at::Tensor> parts, Redu
   // A half-precision sum is rounded once, however many devices add to it.
   const c10::ScalarType wide = to_torch(accumulation_type(from_torch(target.scalar_type())));
   const bool widens = parts.size() > 2 && wide != target.scalar_type();
-  const at::Tensor total = widens ? parts[0].to(wide) : target;
-  combine(total, widens ? total : parts[0], parts[1], reduction);
-  for (const at::Tensor& next : parts.slice(2)) combine(total, total, next, reduction);
+  const auto here = [&](const at::Tensor& part) {
+    return part.device() == target.device() ? part : part.to(target.device());
+  };
+  const at::Tensor total = widens ? here(parts[0]).to(wide) : target;
+  combine(total, widens ? total : here(parts[0]), here(parts[1]), reduction);
+  for (const at::Tensor& next : parts.slice(2)) combine(total, total, here(next), reduction);
   if (widens) target.copy_(total);
 }
 
@@ -85,14 +89,18 @@ void fill_with_identity(const at::Tensor& target, Reduction reduction) {
   }
 }
 
+at::Tensor empty_on(c10::Device place, c10::IntArrayRef shape, c10::ScalarType dtype) {
+  if (place.is_cpu()) return at::detail::empty_cpu(shape, dtype);
+  return at::empty(shape, at::device(place).dtype(dtype));
+}
+
 at::Tensor empty_in_order_of(const at::Tensor& like, const Shape& shape) {
-  if (like.is_contiguous()) return at::detail::empty_cpu(shape, like.scalar_type());
+  if (like.is_contiguous()) return empty_on(like.device(), shape, like.scalar_type());
   Shape order = iota(shape.size());
   std::ranges::stable_sort(order, std::greater<>(), [&](int64_t d) {
     return like.stride(d) == 0 ? std::numeric_limits<int64_t>::max() : like.stride(d);
   });
-  return at::Tensor(at::detail::empty_cpu(permuted(shape, order), like.scalar_type()))
-      .permute(inverse_permutation(order));
+  return empty_on(like.device(), permuted(shape, order), like.scalar_type()).permute(inverse_permutation(order));
 }
 
 at::Tensor take_shard(const at::Tensor& whole, const Sharding& sharding, int64_t device) {

@@ -15,6 +15,8 @@ void reduce_into(const at::Tensor& target, c10::ArrayRef<at::Tensor> parts, Redu
 // Fills with the value that changes nothing in a reduction.
 void fill_with_identity(const at::Tensor& target, Reduction reduction);
 
+at::Tensor empty_on(c10::Device place, c10::IntArrayRef shape, c10::ScalarType dtype);
+
 // A new tensor whose dimensions lie in memory in the order of `like`'s, which keeps copies between them fast.
 at::Tensor empty_in_order_of(const at::Tensor& like, const Shape& shape);
 

@@ -18,12 +18,13 @@ constexpr size_t kMaxQueued = 2;
 
 }  // namespace
 
-Runtime::Runtime(int64_t local_count, Peers* peers)
-    : reach_{{local_count}, peers == nullptr && local_count <= usable_cores(), peers},
-      threads_per_device_(std::max(1, at::get_num_threads() / static_cast<int>(local_count))) {
-  if (peers != nullptr) reach_.topology = {local_count, peers->rank(), peers->count()};
-  for (int64_t i = 0; i < local_count; ++i) pools_.push_back(&new_memory_pool());
-  if (peers != nullptr) peers->receive_into(*pools_[0]);
+Runtime::Runtime(const std::vector<c10::Device>& places, Peers* peers)
+    : hardware_(places),
+      reach_{{std::ssize(places), peers != nullptr ? peers->rank() : 0, peers != nullptr ? peers->count() : 1,
+              hardware_.on_gpus()},
+             peers == nullptr && std::ssize(places) <= usable_cores(),
+             peers} {
+  if (peers != nullptr) peers->receive_into(hardware_.pool(0));
   for (const int64_t device : topology().local_devices()) workers_.emplace_back([this, device] { work(device); });
 }
 
@@ -40,8 +41,7 @@ Runtime::~Runtime() {
 std::unique_ptr<Execution> Runtime::prepare(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
                                             std::vector<c10::IValue> scalars, bool shared) {
   reach_.number += shared ? 1 : 0;
-  Reach reach = reach_;
-  if (!shared) reach.peers = nullptr;
+  const Reach reach = shared ? reach_ : Reach{reach_.topology, reach_.spin};
   return std::make_unique<Execution>(std::move(executable), std::move(inputs), std::move(scalars), reach);
 }
 
@@ -50,6 +50,7 @@ void Runtime::launch(std::unique_ptr<Execution> execution) {
   finished_.wait(lock, [&] { return queue_.size() < kMaxQueued; });
   for (const BufferPtr& output : execution->outputs()) output->execution = finished_count_ + queue_.size() + 1;
   if (first_failure_ != 0) execution->abort();
+  if (const Reach& reach = execution->reach(); reach.links != nullptr) reach.links->note_launch(reach.number);
   queue_.push_back({std::move(execution), topology().local_count});
   lock.unlock();
   launched_.notify_all();
@@ -82,8 +83,8 @@ std::vector<std::unique_ptr<Execution>> Runtime::take_failed() {
 
 void Runtime::work(int64_t device) {
   c10::setThreadName(concat("plait device ", device));
-  use_threads(threads_per_device_);
-  allocate_this_threads_tensors_from(*pools_[device - topology().first_device()]);
+  const int64_t local = device - topology().first_device();
+  hardware_.adopt_this_thread(local);
   const c10::NoGradGuard no_grad;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
 
@@ -94,7 +95,7 @@ void Runtime::work(int64_t device) {
     Launched& launched = queue_[number - finished_count_ - 1];
     const bool dropped = first_failure_ != 0 && number > first_failure_;
     lock.unlock();
-    const bool succeeded = !dropped && launched.execution->run(device);
+    const bool succeeded = !dropped && launched.execution->run(device, hardware_.streams(local));
     lock.lock();
 
     if (!succeeded && !dropped) {
@@ -109,6 +110,8 @@ void Runtime::work(int64_t device) {
 
 void Runtime::retire_oldest() {
   Launched& launched = queue_.front();
+  if (const Reach& reach = launched.execution->reach(); reach.links != nullptr)
+    reach.links->note_finish(reach.number);
   if (launched.succeeded) {
     launched.execution->executable().has_run = true;
     ++metrics_.executions;
@@ -124,15 +127,14 @@ void Runtime::retire_oldest() {
 Metrics Runtime::metrics() {
   const std::scoped_lock lock(mutex_);
   Metrics now = metrics_;
-  for (const MemoryPool* pool : pools_)
-    now.peak_bytes = std::max<int64_t>(now.peak_bytes, static_cast<int64_t>(pool->peak_bytes()));
+  now.peak_bytes = hardware_.memory_use().peak;
   return now;
 }
 
 void Runtime::reset_metrics() {
   const std::scoped_lock lock(mutex_);
   metrics_ = {};
-  for (MemoryPool* pool : pools_) pool->reset_peak();
+  hardware_.reset_peak();
 }
 
 }  // namespace plait

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "runtime/execution.h"
-#include "runtime/memory_pool.h"
+#include "runtime/hardware.h"
 
 namespace plait {
 
@@ -22,15 +22,17 @@ struct Metrics {
 
 class Runtime {
  public:
-  // `peers` is null if this is the only process.
-  explicit Runtime(int64_t local_count, Peers* peers = nullptr);
+  // One place for each local device. `peers` is null if this is the only process.
+  explicit Runtime(const std::vector<c10::Device>& places, Peers* peers = nullptr);
   ~Runtime();
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
 
   const Topology& topology() const { return reach_.topology; }
-  // By local device.
-  const std::vector<MemoryPool*>& pools() const { return pools_; }
+  Hardware& hardware() { return hardware_; }
+  // Before the first launch.
+  void use_links(GpuLinks& links) { reach_.links = &links; }
+  GpuLinks* links() const { return reach_.links; }
 
   // A `shared` execution is one that every process is about to launch.
   std::unique_ptr<Execution> prepare(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
@@ -60,9 +62,8 @@ class Runtime {
   void work(int64_t device);
   void retire_oldest();
 
+  Hardware hardware_;
   Reach reach_;
-  std::vector<MemoryPool*> pools_;
-  int threads_per_device_;
 
   std::mutex mutex_;
   std::condition_variable launched_;

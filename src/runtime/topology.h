@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "sharding/axis.h"
+#include "compiler/compile.h"
 
 namespace plait {
 
@@ -11,16 +11,17 @@ struct Topology {
   int64_t local_count = 1;
   int64_t process = 0;
   int64_t process_count = 1;
+  bool on_gpus = false;
 
   int64_t device_count() const { return local_count * process_count; }
   int64_t first_device() const { return local_count * process; }
   int64_t process_of(int64_t device) const { return device / local_count; }
   bool is_local(int64_t device) const { return process_of(device) == process; }
   auto local_devices() const { return std::views::iota(first_device(), first_device() + local_count); }
-  // A message between processes costs about as much as sending this many bytes. Within one it costs nothing.
-  int64_t bucket_bytes() const { return process_count > 1 ? 2 << 20 : 0; }
-  // The digit of a device's id that stays within a process.
-  Axes local_axes() const { return joined({{1, local_count}}); }
+  // A message between processes costs about as much as sending 2 MiB. Within one it costs nothing.
+  Target target() const { return {.bucket_bytes = process_count > 1 ? 2 << 20 : 0, .fuses = !on_gpus}; }
+  // The digit of a device's id along which devices share their memory.
+  Axes shared_memory_axes() const { return joined({{1, on_gpus ? 1 : local_count}}); }
 };
 
 }  // namespace plait

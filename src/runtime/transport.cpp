@@ -57,55 +57,89 @@ Transport::Offer& Transport::offer_of(int index, int64_t device) {
   return offers_[index * reach_.topology.local_count + device - reach_.topology.first_device()];
 }
 
-void Transport::offer(int index, const ExchangePlan& plan, int64_t device, const at::Tensor& source) {
-  const ExchangePlan::Role& role = plan.roles[device];
-  for (const auto& [target, piece] : role.sends) {
-    reach_.peers->post_later(reach_.topology.process_of(target),
-                             {Channel::exchange, {reach_.number, index, device, target}},
-                             source_part(source, piece));
-  }
-  if (role.readers == 0) return;
-  Offer& own = offer_of(index, device);
-  own.shard = source;
-  own.readers = role.readers;
-  own.ready = true;
-  wake();
+// A thread that takes GPU memory may wait for another GPU's kernels, and so for a collective that has begun. The
+// process's devices therefore begin it together, and none takes memory in between.
+void Transport::ship(int index, const ExchangePlan::Role& role, int64_t device, const at::Tensor& source) {
+  const Topology& topology = reach_.topology;
+  const auto meet = [&, &senders = offer_of(index, topology.first_device()).senders](int64_t round) {
+    ++senders;
+    wake();
+    wait_until([&] { return senders >= round * topology.local_count; });
+  };
+  Shipment& shipment = offer_of(index, device).shipment = Shipment(role, topology, source);
+  meet(1);
+  reach_.links->send(shipment, device - topology.first_device());
+  meet(2);
 }
 
-at::Tensor Transport::part_from(int index, int64_t peer, int64_t device, const Piece& piece) {
-  if (!reach_.topology.is_local(peer)) {
-    return reach_.peers->take(reach_.topology.process_of(peer),
-                              {Channel::exchange, {reach_.number, index, peer, device}}, "in a collective");
+void Transport::offer(int index, const ExchangePlan& plan, int64_t device, Streams& streams,
+                      const at::Tensor& source) {
+  const ExchangePlan::Role& role = plan.roles[device];
+  Offer& own = offer_of(index, device);
+  own.made = streams.mark();
+  if (role.readers > 0) {
+    own.shard = source;
+    own.readers = role.readers;
+    own.ready = true;
+    wake();
   }
+  if (plan.crosses_processes && reach_.links != nullptr) return ship(index, role, device, source);
+  for (const auto& [target, piece] : role.sends) {
+    reach_.peers->post(reach_.topology.process_of(target),
+                       {Channel::exchange, {reach_.number, index, device, target}},
+                       source_part(source, piece).cpu(), Peers::Urgency::later);
+  }
+}
+
+at::Tensor Transport::remote_part(int index, int64_t peer, int64_t device, c10::IntArrayRef sizes) {
+  if (reach_.links != nullptr) return offer_of(index, device).shipment.take(peer, sizes);
+  return reach_.peers->take(reach_.topology.process_of(peer),
+                            {Channel::exchange, {reach_.number, index, peer, device}}, "in a collective");
+}
+
+at::Tensor Transport::local_part(int index, int64_t peer, const Piece& piece, Streams::Copying& copying) {
   const Offer& offered = offer_of(index, peer);
   wait_until([&] { return offered.ready.load(); });
+  copying.read(offered.shard, offered.made);
   return source_part(offered.shard, piece);
 }
 
-at::Tensor Transport::receive(int index, const ExchangePlan& plan, int64_t device, const at::Tensor& source,
-                              const Shape& target_shape) {
+at::Tensor Transport::receive(int index, const ExchangePlan& plan, int64_t device, Streams& streams,
+                              const at::Tensor& source, const Shape& target_shape) {
   const ExchangePlan::Role& role = plan.roles[device];
   const auto is_own = [&](const Piece& piece) { return piece.peers.size() == 1 && piece.peers[0] == device; };
-  if (role.pieces.size() == 1 && is_own(role.pieces[0]))
-    return source_part(source, role.pieces[0]).reshape(target_shape);
-
-  at::Tensor target = empty_in_order_of(source, target_shape);
-  if (role.pieces.empty()) target.zero_();
-  // What is here already is copied first, which gives the peers time to arrive.
-  for (const bool own : {true, false}) {
-    for (const Piece& piece : role.pieces) {
-      if (own != is_own(piece)) continue;
-      c10::SmallVector<at::Tensor, 8> parts;
-      for (const int64_t peer : piece.peers) {
-        parts.push_back(peer == device ? source_part(source, piece) : part_from(index, peer, device, piece));
-      }
-      reduce_into(target_part(target, piece), parts, plan.reduction);
+  const bool has_it = role.pieces.size() == 1 && is_own(role.pieces[0]);
+  at::Tensor target;
+  {
+    Offer& own = offer_of(index, device);
+    Streams::Copying copying(streams);
+    if (own.shipment) own.shipment.arrive(copying);
+    if (!has_it) {
+      copying.read(source, own.made);
+      target = empty_in_order_of(source, target_shape);
+      if (role.pieces.empty()) target.zero_();
     }
+    // What is here already is copied first, which gives the peers time to arrive.
+    for (const bool first : {true, false}) {
+      for (const Piece& piece : role.pieces) {
+        if (has_it || first != is_own(piece)) continue;
+        const at::Tensor place = target_part(target, piece);
+        c10::SmallVector<at::Tensor, 8> parts;
+        for (const int64_t peer : piece.peers) {
+          parts.push_back(peer == device                   ? source_part(source, piece)
+                          : reach_.topology.is_local(peer) ? local_part(index, peer, piece, copying)
+                                                           : remote_part(index, peer, device, place.sizes()));
+        }
+        reduce_into(place, parts, plan.reduction);
+      }
+    }
+    copying.finish(target);
+    own.shipment = {};
   }
   for (const int64_t peer : role.neighbours) {
     if (--offer_of(index, peer).readers == 0) offer_of(index, peer).shard.reset();
   }
-  return target;
+  return has_it ? source_part(source, role.pieces[0]).reshape(target_shape) : target;
 }
 
 }  // namespace plait

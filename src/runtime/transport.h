@@ -13,8 +13,7 @@
 #include <mutex>
 #include <vector>
 
-#include "runtime/exchange_plan.h"
-#include "runtime/peers.h"
+#include "runtime/gpu_links.h"
 
 namespace plait {
 
@@ -29,6 +28,8 @@ struct Reach {
   // Null if the execution is this process's alone. Otherwise every process gives it the same number.
   Peers* peers = nullptr;
   int64_t number = 0;
+  // Without these, what GPUs send to other processes goes through the host's memory.
+  GpuLinks* links = nullptr;
 };
 
 class Transport {
@@ -38,9 +39,9 @@ class Transport {
   const Reach& reach() const { return reach_; }
 
   // Every device calls both for each exchange, in one order. `receive` gives its target shard.
-  void offer(int index, const ExchangePlan& plan, int64_t device, const at::Tensor& source);
-  at::Tensor receive(int index, const ExchangePlan& plan, int64_t device, const at::Tensor& source,
-                     const Shape& target_shape);
+  void offer(int index, const ExchangePlan& plan, int64_t device, Streams& streams, const at::Tensor& source);
+  at::Tensor receive(int index, const ExchangePlan& plan, int64_t device, Streams& streams,
+                     const at::Tensor& source, const Shape& target_shape);
   // Returns once every local device has called it, which each does once, and the last has run `decide`.
   void barrier(const std::function<void()>& decide);
   // Wakes every local device that waits for another, now or later.
@@ -51,10 +52,16 @@ class Transport {
     at::Tensor shard;
     std::atomic<int> readers{0};
     std::atomic<bool> ready{false};
+    Mark made;
+    Shipment shipment;
+    // On the first local device's: counts the devices that are about to send their shipments, and those that have.
+    std::atomic<int64_t> senders{0};
   };
 
   Offer& offer_of(int index, int64_t device);
-  at::Tensor part_from(int index, int64_t peer, int64_t device, const Piece& piece);
+  void ship(int index, const ExchangePlan::Role& role, int64_t device, const at::Tensor& source);
+  at::Tensor remote_part(int index, int64_t peer, int64_t device, c10::IntArrayRef sizes);
+  at::Tensor local_part(int index, int64_t peer, const Piece& piece, Streams::Copying& copying);
   template <typename Condition>
   void wait_until(Condition condition);
   void wake();

@@ -62,6 +62,7 @@ Axes as_set(Axes axes);
 // Cuts digits where one of `others` begins or ends, so that each piece lies inside or outside of them.
 Axes cut_at(const Axes& axes, const Axes& others);
 Axes without(const Axes& axes, const Axes& others);
+inline Axes shared_axes(const Axes& axes, const Axes& others) { return without(axes, without(axes, others)); }
 // The leading axes that make `count` tiles, and the rest; nothing if no cut gives that count.
 std::optional<std::pair<Axes, Axes>> split_axes(const Axes& axes, int64_t count);
 // The digits of a position that `used` leaves over, major first.

@@ -11,23 +11,38 @@ namespace plait {
 
 enum class Reduction : uint8_t { sum, product, max, min, logical_and, logical_or };
 
+// A slice of the mesh, such as a pipeline's stage: the devices whose digits on `axes` spell `index`. With no axes,
+// it is all of them.
+struct Stage {
+  Axes axes;
+  int64_t index = 0;
+
+  bool is_everywhere() const { return axes.empty(); }
+  bool has(int64_t device) const { return tile_index(axes, device) == index; }
+  bool operator==(const Stage&) const = default;
+};
+
 struct Sharding {
   // One a dimension. The tensor is replicated over the axes that appear nowhere.
   std::vector<Tiling> dims;
   // The tensor is the reduction of what the devices along these axes hold.
   Axes pending{};
   Reduction reduction = Reduction::sum;
+  // The other devices hold nothing.
+  Stage stage{};
 
   static Sharding replicated(size_t rank) { return {std::vector<Tiling>(rank)}; }
   // One factor a dimension, which is all that a user's spec can say.
   static Sharding of_axes(const Shape& shape, const std::vector<Axes>& axes);
 
   Axes tiled_axes() const;
-  Axes axes() const { return tiled_axes() + pending; }
+  Axes axes() const { return tiled_axes() + pending + stage.axes; }
   bool is_tiled() const;
+  // Whether every device holds all of it.
+  bool is_replicated() const { return !is_tiled() && stage.is_everywhere(); }
   // Whether every shard is one box.
   bool is_plain() const;
-  // The same tiles once the pending reduction is done.
+  // The tiles alone: with nothing pending, and on no stage.
   Sharding reduced() const { return {dims}; }
 
   bool operator==(const Sharding&) const = default;

@@ -1,7 +1,12 @@
+import os
+
 import pytest
 import torch
 
 import plait
+
+# Only test_gpu.py uses GPUs unasked.
+os.environ.setdefault("PLAIT_PLATFORM", "cpu")
 
 
 @pytest.fixture(autouse=True)

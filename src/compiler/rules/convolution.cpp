@@ -12,11 +12,6 @@ struct Roles {
   Slot bias;
 };
 
-std::vector<Site> operator+(std::vector<Site> sites, const std::vector<Site>& more) {
-  sites.insert(sites.end(), more.begin(), more.end());
-  return sites;
-}
-
 Rule convolution_rule(const Op& op, const Roles& roles) {
   Rule rule(op);
   const Slot& input = roles.inputs[0];

@@ -140,14 +140,10 @@ std::optional<Rule> group_norm(const Op& op) {
       is_backward ? std::vector{op.tensor("mean"), op.tensor("rstd")} : std::vector{op.result(1), op.result(2)};
   const std::vector<Slot> vectors = is_backward ? std::vector{op.tensor("weight"), op.result(1), op.result(2)}
                                                 : std::vector{op.tensor("weight"), op.tensor("bias")};
-  const auto both = [](std::vector<Site> sites, const std::vector<Site>& more) {
-    sites.insert(sites.end(), more.begin(), more.end());
-    return sites;
-  };
-  rule.tie(both(sites_at(full, 0), sites_at(statistics, 0)));
-  const std::vector<Site> channels = both(sites_at(full, 1), sites_at(vectors, 0));
+  rule.tie(sites_at(full, 0) + sites_at(statistics, 0));
+  const std::vector<Site> channels = sites_at(full, 1) + sites_at(vectors, 0);
   const int64_t groups = op.integer("group");
-  rule.tie_part(both(channels, sites_at(statistics, 1)), groups);
+  rule.tie_part(channels + sites_at(statistics, 1), groups);
   rule.tie_part(channels, input[1].size / groups, Split::never);
   rule.localize("N", {input[0]});
   rule.localize("C", {input[1]});

@@ -5,14 +5,13 @@
 
 #include "base/message.h"
 #include "runtime/kernel.h"
+#include "runtime/pieces.h"
 
 namespace plait {
 namespace {
 
 // Many kernels assume the layout that eager PyTorch would have given them, which a shard need not have.
-enum class Strides : uint8_t { any, dense_rows, contiguous };
-
-Strides strides_taken_by(const Call& call) {
+bool takes_any_strides(const Call& call) {
   static const std::unordered_set<std::string_view> flexible{"mm",
                                                              "bmm",
                                                              "addmm",
@@ -35,9 +34,7 @@ Strides strides_taken_by(const Call& call) {
                                                              "convolution",
                                                              "convolution_backward",
                                                              "nll_loss_backward"};
-  const std::string_view family = op_family(call.op);
-  if (call.pointwise || flexible.contains(family)) return Strides::any;
-  return family.starts_with("_scaled_dot_product") ? Strides::dense_rows : Strides::contiguous;
+  return call.pointwise || flexible.contains(op_family(call.op));
 }
 
 c10::TypePtr without_optional(const c10::TypePtr& type) {
@@ -61,9 +58,17 @@ c10::IValue constant(const Attribute& attribute, const c10::TypePtr& type) {
   return flags;
 }
 
+// Few of a GPU's kernels take a CPU tensor for a number.
+c10::IValue number_on(c10::Device place, const c10::IValue& number) {
+  if (place.is_cpu() || !number.isTensor() || number.toTensor().unsafeGetTensorImpl()->is_wrapped_number())
+    return number;
+  return empty_on(place, {}, number.toTensor().scalar_type()).fill_(number.toTensor().item());
+}
+
 class AtenKernel {
  public:
-  explicit AtenKernel(const CallPtr& call) : call_(call), op_(find(call->op)), strides_(strides_taken_by(*call)) {
+  explicit AtenKernel(const CallPtr& call)
+      : call_(call), op_(find(call->op)), any_strides_(takes_any_strides(*call)) {
     for (const c10::Argument& formal : op_.schema().arguments()) {
       const Argument* given = call->find(formal.name());
       const c10::TypePtr type = without_optional(formal.type());
@@ -78,10 +83,11 @@ class AtenKernel {
     }
   }
 
+  bool has_gpu_kernel() const { return op_.hasComputedKernelForDispatchKey(c10::DispatchKey::CUDA); }
+
   void operator()(Frame& frame) const {
     for (at::Tensor& operand : frame.operands) {
-      const bool rows_apart = strides_ == Strides::dense_rows && operand.dim() > 0 && operand.stride(-1) != 1;
-      if (strides_ == Strides::contiguous || rows_apart) operand = operand.contiguous();
+      if (!any_strides_) operand = operand.contiguous();
     }
     torch::jit::Stack stack = constants_;
     for (const Variable& variable : variables_) stack[variable.position] = value_of(variable, frame);
@@ -118,7 +124,8 @@ class AtenKernel {
     if (const auto* operand = std::get_if<Operand>(&attribute)) {
       return operand->index < 0 ? at::Tensor() : frame.operands[operand->index];
     }
-    if (const auto* lifted = std::get_if<Lifted>(&attribute)) return frame.scalars[lifted->index];
+    if (const auto* lifted = std::get_if<Lifted>(&attribute))
+      return number_on(frame.place, frame.scalars[lifted->index]);
     if (const auto* local = std::get_if<LocalSizes>(&attribute)) {
       const Shape sizes = local_shape(local->sharding, local->sizes, frame.device);
       return variable.is_list ? c10::IValue(sizes) : c10::IValue(sizes[0]);
@@ -150,13 +157,16 @@ class AtenKernel {
 
   CallPtr call_;
   c10::OperatorHandle op_;
-  Strides strides_;
+  bool any_strides_;
   torch::jit::Stack constants_;
   std::vector<Variable> variables_;
 };
 
 }  // namespace
 
-Kernel aten_kernel(const Graph& /*program*/, const Node& node) { return AtenKernel(node.call); }
+Kernel aten_kernel(const Node& node, bool for_gpu) {
+  AtenKernel kernel(node.call);
+  return for_gpu && !kernel.has_gpu_kernel() ? on_cpu(std::move(kernel)) : Kernel(std::move(kernel));
+}
 
 }  // namespace plait

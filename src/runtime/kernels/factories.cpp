@@ -11,11 +11,7 @@ void arange(Frame& frame) {
   const c10::Scalar start = frame.number(op.attribute("start")).toScalar();
   const c10::Scalar step = frame.number(op.attribute("step")).toScalar();
   const at::Tensor result = frame.new_result();
-  const at::Tensor indices = result.new_empty(result.sizes(), at::kLong);
-  auto* next = indices.mutable_data_ptr<int64_t>();
-  for (const Range& range : frame.ranges(frame.result_value(), 0)) {
-    for (int64_t i = range.start; i < range.stop; ++i) *next++ = i;
-  }
+  const at::Tensor indices = frame.indices(frame.result_value(), 0);
   // As ATen does, an integer range rounds its start and step first.
   if (is_integral(frame.result_value().type.dtype)) {
     frame.results[0] = result.copy_(indices.mul_(step.toLong()).add_(start.toLong()));

@@ -12,7 +12,7 @@ void grouped_mm(Frame& frame) {
     return;
   }
   const at::Tensor& result = frame.results[0] = frame.new_result().zero_();
-  const at::Tensor ends = frame.operands[2].to(at::kLong);
+  const at::Tensor ends = frame.operands[2].to(at::kCPU, at::kLong);
   int64_t start = 0;
   for (int64_t group = 0; group < ends.size(0); ++group) {
     const auto end = ends[group].item<int64_t>();

@@ -89,6 +89,7 @@ void fill(const Frame& frame, T* data, const std::string& distribution) {
 
 void random(Frame& frame) {
   const auto& distribution = std::get<std::string>(frame.node.call->find("distribution")->value);
+  if (!frame.place.is_cpu()) return random_on_gpu(frame, distribution);
   const at::Tensor& result = frame.results[0] = frame.new_result();
   AT_DISPATCH_ALL_TYPES_AND3(at::kHalf, at::kBFloat16, at::kBool, result.scalar_type(), "random",
                              [&] { fill(frame, result.mutable_data_ptr<scalar_t>(), distribution); });
@@ -96,6 +97,12 @@ void random(Frame& frame) {
 
 }  // namespace
 
-void add_random_kernels(KernelTable& table) { table[ops::kRandom] = always(random); }
+void add_random_kernels(KernelTable& table) {
+  table[ops::kRandom] = [](const Graph& program, const Node& node) {
+    // ATen has no remainder of unsigned 64-bit integers.
+    return std::get<std::string>(Op(program, node).attribute("distribution")) == "integers" ? on_cpu(random)
+                                                                                            : random;
+  };
+}
 
 }  // namespace plait

@@ -51,7 +51,7 @@ Kernel class_loss(const Graph& program, const Node& node) {
   auto call = std::make_shared<Call>(*node.call);
   call->set("ignore_index", int64_t{-1});
   return [scores, target = op.tensor("target").index, ignored_id = op.integer("ignore_index"),
-          kernel = aten_kernel(program, {call})](Frame& frame) {
+          kernel = aten_kernel({call})](Frame& frame) {
     const at::Tensor ids = frame.operands[target].to(at::kLong);
     const at::Tensor counted = ids.ne(ignored_id);
     const at::Tensor bad = outside(ids, {0, frame.operand_value(scores).type.shape[1]}).logical_and_(counted);

@@ -17,6 +17,8 @@ BufferPtr launch(Runtime& runtime, const std::shared_ptr<Executable>& executable
   return output;
 }
 
+std::vector<c10::Device> cpus(size_t count) { return {count, c10::kCPU}; }
+
 at::Tensor counting(int64_t rows, int64_t columns) {
   return at::arange(rows * columns, at::kFloat).view({rows, columns});
 }
@@ -32,7 +34,7 @@ std::shared_ptr<Executable> step(Program& p) {
 TEST(Runtime, QueuedStepsFeedEachOther) {
   Program p({{"x", 2}, {"y", 3}});
   const auto executable = step(p);
-  Runtime runtime(6);
+  Runtime runtime(cpus(6));
   const at::Tensor weight = counting(6, 6).sub(17).div(4096);
   at::Tensor expected = counting(5, 6);
   BufferPtr x;
@@ -50,7 +52,7 @@ TEST(Runtime, QueuedStepsFeedEachOther) {
 TEST(Runtime, AnInputIsOverwrittenOnlyIfItIsDonated) {
   Program p({{"x", 1}, {"y", 1}});
   const auto executable = step(p);
-  Runtime runtime(1);
+  Runtime runtime(cpus(1));
   const Input weight{nullptr, at::ones({6, 6})};
   const BufferPtr first = launch(runtime, executable, {{nullptr, counting(5, 6)}, weight});
   runtime.wait_for_all();
@@ -71,7 +73,7 @@ TEST(Runtime, AFailureOnOneDeviceWakesTheOthersAndDropsWhatIsQueued) {
   const ValueId rows =
       p.add_node({"aten::embedding", {{"weight", Operand{0}}, {"indices", Operand{1}}}}, {table, ids}, {4, 2});
   const auto executable = std::make_shared<Executable>(p.compiled({p.constrain(rows, {{}, {}})}), Topology{4});
-  Runtime runtime(4);
+  Runtime runtime(cpus(4));
   for (int round = 0; round < 50; ++round) {
     for (const int64_t first_id : {0, 5, 0, 0}) {
       launch(runtime, executable, {{nullptr, counting(8, 2)}, {nullptr, at::arange(first_id, first_id + 4)}});

@@ -1,0 +1,95 @@
+// Who has used each allocation on which stream, and which streams have waited for which.
+//
+// The mock runs all work at once, and checks with vector clocks that a GPU, which would not, gives the same result.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <map>
+#include <mutex>
+#include <set>
+
+namespace mock {
+
+// Not an exception, since plait would catch it and go on.
+[[noreturn]] inline void fail(const std::string& message) {
+  std::cerr << "mock CUDA: " << message << '\n';
+  std::abort();
+}
+
+// By stream, the last piece of its work that is known to come earlier.
+using Clock = std::map<c10::StreamId, int64_t>;
+
+struct Usage {
+  c10::StreamId owner;
+  Clock writes{};
+  Clock reads{};
+  // The streams that the allocator will wait for before it reuses the memory.
+  std::set<c10::StreamId> recorded{};
+};
+
+class Timeline {
+ public:
+  Clock now(c10::StreamId stream) {
+    const std::scoped_lock lock(mutex_);
+    return streams_[stream];
+  }
+
+  void stream_waits(c10::StreamId stream, const Clock& event) {
+    const std::scoped_lock lock(mutex_);
+    join(streams_[stream], event);
+  }
+
+  void host_waits(const Clock& event) {
+    const std::scoped_lock lock(mutex_);
+    join(done_, event);
+  }
+
+  // Nothing is ever done until the host has waited for it.
+  bool is_done(const Clock& event) {
+    const std::scoped_lock lock(mutex_);
+    return covers(done_, event);
+  }
+
+  void use(Usage& usage, c10::StreamId stream, bool writes, const std::string& op) {
+    const std::scoped_lock lock(mutex_);
+    Clock& clock = streams_[stream];
+    join(clock, done_);
+    if (!covers(clock, usage.writes)) fail(op + " does not wait for a write on another stream");
+    if (writes && !covers(clock, usage.reads)) fail(op + " overwrites what another stream is reading");
+    (writes ? usage.writes : usage.reads)[stream] = ++clock[stream];
+  }
+
+  void record_stream(Usage& usage, c10::StreamId stream) {
+    const std::scoped_lock lock(mutex_);
+    usage.recorded.insert(stream);
+  }
+
+  // The owner's stream may reuse the memory at once.
+  void free(Usage& usage) {
+    const std::scoped_lock lock(mutex_);
+    join(usage.reads, usage.writes);
+    for (const c10::StreamId stream : usage.recorded) usage.reads.erase(stream);
+    join(streams_[usage.owner], done_);
+    if (!covers(streams_[usage.owner], usage.reads)) fail("memory is freed while another stream is using it");
+  }
+
+ private:
+  static void join(Clock& clock, const Clock& other) {
+    for (const auto& [stream, tick] : other) clock[stream] = std::max(clock[stream], tick);
+  }
+
+  static bool covers(const Clock& clock, const Clock& other) {
+    return std::ranges::all_of(other, [&](const auto& entry) {
+      return entry.second <= (clock.contains(entry.first) ? clock.at(entry.first) : 0);
+    });
+  }
+
+  std::mutex mutex_;
+  std::map<c10::StreamId, Clock> streams_;
+  Clock done_;
+};
+
+}  // namespace mock

@@ -1,0 +1,183 @@
+"""The GPU path against plain PyTorch on the CPU. Without a GPU it runs on a mock (see gpus.py)."""
+
+import contextlib
+import io
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gpus
+import plait
+from job import Job, run_job
+from support import assert_same, in_new_process, put, relative_error
+
+pytestmark = pytest.mark.skipif(not gpus.AVAILABLE, reason="needs a GPU, or the mock that `make test` builds")
+needs_a_gpu = pytest.mark.skipif(not gpus.REAL, reason="needs a real GPU")
+
+
+def start_and_call(devices, function, *arguments):
+    gpus.start(devices)
+    return function(*arguments)
+
+
+def on_gpus(function, *arguments, devices=4):
+    return in_new_process(None, start_and_call, devices, function, *arguments)
+
+
+def describe_the_devices():
+    x = put(torch.ones(1000, 100), plait.get_1d_mesh(), (0, None)).sin()
+    with contextlib.redirect_stdout(io.StringIO()) as picture:
+        plait.visualize_tensor_sharding(x)
+    return plait.global_runtime_device_count(), picture.getvalue(), plait.metrics()["peak_bytes"]
+
+
+def test_there_is_a_device_for_each_gpu_by_default():
+    count, picture, peak = on_gpus(describe_the_devices, devices=None)
+    assert count == (torch.cuda.device_count() if gpus.REAL else 2)
+    assert "GPU 0" in picture
+    assert peak >= 400_000 / count
+
+
+def train_llama():
+    from test_llama import check_ten_steps
+
+    check_ten_steps({"fsdp": 2, "tp": 2})
+
+
+def test_llama_with_several_devices_on_a_gpu():
+    on_gpus(train_llama)
+
+
+def run_programs():
+    import random_programs
+
+    random_programs.run_programs(0, 60)
+
+
+def test_random_programs():
+    on_gpus(run_programs)
+
+
+def check_models(names):
+    from test_models import MODELS, build, check_model, with_fsdp_and_tp
+
+    for class_name, settings, make_inputs in map(MODELS.get, names):
+        check_model(build(class_name, settings), make_inputs(), with_fsdp_and_tp)
+
+
+def test_models():
+    on_gpus(check_models, ["gpt2", "mixtral", "resnet"])
+
+
+def check_attention(dtype, bound):
+    mesh = plait.make_mesh(x=2, y=2)
+    for width, keys, options in [
+        (16, 33, {"is_causal": True}),
+        (12, 20, {"is_causal": True, "scale": 0.3}),
+        (12, 20, {"attn_mask": torch.rand(3, 1, 33, 20) > 0.3}),
+        (8, 20, {"attn_mask": torch.randn(1, 20).to(dtype)}),
+    ]:
+        inputs = [
+            torch.randn(3, h, s, width).to(dtype).requires_grad_() for h, s in [(4, 33), (2, keys), (2, keys)]
+        ]
+        moved = [put(t, mesh, ("x", "y", None, None)) for t in inputs]
+        expected = F.scaled_dot_product_attention(*inputs, **options, enable_gqa=True)
+        options = {name: put(value) if name == "attn_mask" else value for name, value in options.items()}
+        actual = F.scaled_dot_product_attention(*moved, **options, enable_gqa=True)
+        gradient = torch.randn_like(expected)
+        expected.backward(gradient)
+        actual.backward(put(gradient))
+        for ours, theirs in [(actual, expected), *((a.grad, b.grad) for a, b in zip(moved, inputs, strict=True))]:
+            assert relative_error(ours.double(), theirs.double()) < bound
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound"),
+    [(torch.float32, 1e-5), (torch.float64, 1e-12), pytest.param(torch.bfloat16, 2e-2, marks=needs_a_gpu)],
+    ids=str,
+)
+def test_attention(dtype, bound):
+    on_gpus(check_attention, dtype, bound)
+
+
+def draw():
+    torch.manual_seed(2**40 + 3)
+    mesh = plait.make_mesh(x=2, y=2)
+    calls = [("uniform_", -1, 3), ("bernoulli_", 0.3), ("random_", 2, 9), ("normal_", 1, 2), ("exponential_", 4)]
+    calls += [("cauchy_",), ("log_normal_",), ("geometric_", 0.4)]
+    return [getattr(put(torch.empty(7, 9), mesh, ("y", "x")), name)(*rest).cpu() for name, *rest in calls]
+
+
+def test_random_numbers_are_those_of_cpu_devices():
+    actual, expected = on_gpus(draw), draw()
+    torch.testing.assert_close(actual[:3], expected[:3], rtol=0, atol=0)
+    torch.testing.assert_close(actual, expected)
+
+
+def survive_bad_indices():
+    table = put(torch.ones(4, 3), plait.make_mesh(x=2, y=2), (None, "x"))
+    for use in [
+        lambda ids: F.embedding(ids, table),
+        lambda ids: F.nll_loss(table[:2], ids),
+        lambda ids: table[ids],
+        lambda ids: table.index_select(0, ids),
+        lambda ids: table.gather(0, ids[:, None]),
+        lambda ids: table.scatter(0, ids[:, None], 1.0),
+        lambda ids: table.index_put((ids,), table[0]),
+        lambda ids: table.take(ids * 3),
+    ]:
+        ids = put(torch.tensor([0, 1]))
+        assert use(ids + 1).isfinite().all()
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            use(ids + 3).cpu()
+    assert_same(table, torch.ones(4, 3))
+
+
+def test_a_bad_index_is_an_error_and_the_gpu_lives_on():
+    on_gpus(survive_bad_indices)
+
+
+def save_and_restore(folder):
+    mesh, values = plait.make_mesh(x=2, y=2), torch.randn(5, 6)
+    manager = plait.CheckpointManager(folder, 1)
+    manager.save(1, {"t": put(values, mesh, ("x", "y")) * 2})
+    target = put(torch.zeros(5, 6), mesh, (None, ("y", "x")))
+    manager.restore(1, {"t": target})
+    assert_same(target + 1, values * 2 + 1)
+
+
+def test_checkpoints(tmp_path):
+    on_gpus(save_and_restore, tmp_path)
+
+
+def train_in_a_job(devices, route):
+    gpus.start(int(devices), own_gpus=route == "nccl")
+    train_llama()
+    run_programs()
+
+
+@pytest.mark.parametrize("route", ["nccl", "host"])
+def test_two_processes(route):
+    if route == "nccl" and gpus.REAL and torch.cuda.device_count() < 4:
+        pytest.skip("needs four GPUs")
+    run_job(train_in_a_job, 2, 0, 2, route)
+
+
+def die_within_a_step():
+    gpus.start(1, own_gpus=True)
+    x = put(torch.ones(64, 64), plait.get_1d_mesh(), (0, None))
+    while True:
+        for _ in range(300):
+            x = plait.mark_sharding(x @ x / 64, plait.get_1d_mesh(), (0, None))
+        plait.sync()
+        print("ready", flush=True)
+
+
+def test_a_dead_peer_ends_a_wait_in_nccl():
+    with Job(die_within_a_step, 2, 0) as job:
+        job.wait_until_ready()
+        job.processes[1].send_signal(signal.SIGKILL)
+        ((status, output),) = job.finish([0], seconds=30)
+        assert (status, "rank 1 has died" in output) == (1, True), output
