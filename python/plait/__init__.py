@@ -22,6 +22,7 @@ from plait.per_device import (
     shard_map,
 )
 from plait.pictures import visualize_sharding, visualize_tensor_sharding
+from plait.pretrained import load_pretrained
 from plait.runtime import (
     Metrics,
     addressable_runtime_device_count,
@@ -80,6 +81,7 @@ __all__ = [
     "get_1d_mesh",
     "get_global_mesh",
     "global_runtime_device_count",
+    "load_pretrained",
     "local_shards",
     "make_mesh",
     "manual_seed",
