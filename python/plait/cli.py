@@ -1,9 +1,12 @@
 """The command line."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from plait import CheckpointError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,13 +24,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from plait.trainer.config import InputError, load_config
         from plait.trainer.loop import train_model
+        from plait.trainer.report import printable
     except ModuleNotFoundError as error:
         parser.exit(2, f"plait train needs {error.name}. In the checkout, run: pip install '.[train]'\n")
     try:
-        train_model(load_config(options.config, overrides))
-    except InputError as error:
-        print(f"plait train: {error}", file=sys.stderr)
+        finished = train_model(load_config(options.config, overrides))
+    except (InputError, CheckpointError, OSError) as error:
+        print(printable(f"plait train: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
-    return 0
+        return 128 + signal.SIGINT
+    return 0 if finished else 128 + signal.SIGTERM

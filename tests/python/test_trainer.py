@@ -1,20 +1,29 @@
 import contextlib
+import gc
 import io
 import json
+import math
 import os
+import shutil
+import signal
+import sys
 import types
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
 from job import run_job
 from plait.cli import main
-from plait.trainer.config import InputError, load_config
-from plait.trainer.data import read_samples
-from plait.trainer.loop import accumulate
-from plait.trainer.tokenizer import ByteTokenizer
+from plait.trainer import folder as output_folder
+from plait.trainer import loop
+from plait.trainer.config import InputError, MeshSection, TrainSection
+from plait.trainer.devices import axis_sizes, microbatch_count
+from plait.trainer.step import accumulate, learning_rate
 from support import in_new_process, put
 
 CONFIG = """
@@ -22,7 +31,7 @@ CONFIG = """
 model_type = "llama"
 hidden_size = 32
 intermediate_size = 64
-num_hidden_layers = 1
+num_hidden_layers = 2
 num_attention_heads = 4
 vocab_size = 256
 tie_word_embeddings = true
@@ -30,57 +39,288 @@ tie_word_embeddings = true
 files = ["corpus.jsonl"]
 tokenizer = "bytes"
 [train]
-steps = 12
+steps = 20
 batch_size = 4
 seq_len = 16
-lr = 1e-2
+lr = 3e-3
 [output]
-save_every = 5
-sample_tokens = 5
+dir = "run"
+sample_tokens = 0
 """
-LINES = [
-    json.dumps({"text": f"Line {number} says that the café is open."}, ensure_ascii=False) for number in range(20)
-]
+LINES = [json.dumps({"text": f"Line {number} says that the café is open."}) for number in range(20)]
+# This process has four devices for life, so runs in it take this mesh.
+FOUR = "--mesh.dp_shard=4"
+
+
+def write_project(folder):
+    (folder / "corpus.jsonl").write_text("\n".join(LINES))
+    (folder / "run.toml").write_text(CONFIG)
+    return folder / "run.toml"
 
 
 @pytest.fixture
 def config(tmp_path):
-    (tmp_path / "corpus.jsonl").write_text("\n".join(LINES))
-    (tmp_path / "run.toml").write_text(CONFIG)
-    return tmp_path / "run.toml"
+    return write_project(tmp_path)
 
 
 def command(config, *options):
-    os.chdir(config.parent)
-    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
-        return main(["train", str(config), *options]), output.getvalue()
+    with contextlib.chdir(config.parent), contextlib.redirect_stdout(io.StringIO()) as output:
+        with contextlib.redirect_stderr(output):
+            status = main(["train", str(config), *options])
+        return status, output.getvalue()
 
 
-def losses(folder):
+def train(config, *options):
+    status, output = command(config, *options)
+    assert status == 0, output
+    return output
+
+
+def metrics(folder, steps=20):
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    assert [record["step"] for record in records] == list(range(1, 13))
-    return [record["loss"] for record in records]
+    assert [record["step"] for record in records] == list(range(1, steps + 1))
+    return records
 
 
-def test_training_gives_the_same_losses_on_any_mesh_and_keeps_earlier_results(config):
-    from transformers import AutoModelForCausalLM
+def losses(folder, steps=20):
+    return [record["loss"] for record in metrics(folder, steps)]
 
-    for mesh in ([], ["--mesh.dp_shard", "2", "--mesh.tp=2", "--train.microbatches=3"]):
-        status, output = in_new_process(None, command, config, *mesh)
-        assert status == 0, output
-    assert "step 12/12" in output
-    assert "A sample:" in output
-    folder = config.parent / "runs" / "default"
-    assert losses(folder) == pytest.approx(losses(folder / "earlier-1"), rel=1e-4)
-    assert losses(folder)[-1] < 0.7 * losses(folder)[0]
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "tokens" not in path.parts}
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    """The output folder of an unbroken run."""
+    config = write_project(tmp_path_factory.mktemp("one_device"))
+    in_new_process(None, train, config)
+    return config.parent / "run"
+
+
+@pytest.fixture
+def finished(config, one_device):
+    return shutil.copytree(one_device, config.parent / "run")
+
+
+def test_a_run_learns_and_leaves_a_model_a_plot_and_metrics(one_device):
+    first, *_, last = metrics(one_device)
+    assert first.keys() == {"step", "loss", "lr", "grad_norm", "tokens_per_second", "peak_bytes"}
+    assert last["loss"] < 0.8 * first["loss"]
     ids = torch.tensor([list(b"says that the")])
-    assert AutoModelForCausalLM.from_pretrained(folder / "model")(ids, labels=ids).loss < 0.7 * losses(folder)[0]
+    assert AutoModelForCausalLM.from_pretrained(one_device / "model")(ids, labels=ids).loss < 0.8 * first["loss"]
+    assert (one_device / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_before_it_saves(config):
-    status, output = in_new_process(None, command, config, "--train.lr", "1e30")
-    assert (status, "lower train.lr" in output) == (2, True)
-    assert not (config.parent / "runs" / "default" / "model").exists()
+@pytest.mark.parametrize(
+    "options",
+    [
+        FOUR,
+        "--mesh.dp_shard 2 --mesh.tp=2 --train.microbatches=3 --train.activation_checkpointing true",
+    ],
+)
+def test_any_mesh_gives_the_losses_of_one_device(config, one_device, options):
+    train(config, *options.split())
+    assert losses(config.parent / "run") == pytest.approx(losses(one_device), rel=1e-4)
+
+
+def interrupted(config, number, step, *options):
+    """The process sends itself the signal in the middle of that step."""
+    train_step = loop.train_step
+
+    def signalling(*arguments):
+        if arguments[-1] == step:
+            os.kill(os.getpid(), number)
+        return train_step(*arguments)
+
+    loop.train_step = signalling
+    try:
+        return command(config, *options)
+    finally:
+        loop.train_step = train_step
+
+
+def stop_one_of_two_and_resume(config):
+    mesh, rank = ["--mesh.dp_replicate=2", "--mesh.dp_shard=2", "--mesh.cp=2"], int(os.environ["RANK"])
+    status, output = interrupted(Path(config), signal.SIGTERM, 9 if rank else None, *mesh)
+    assert (status, "saved after step 9" in output) == (143, rank == 0), output
+    assert ("A sample:" in train(Path(config), *mesh, "--output.sample_tokens=2")) == (rank == 0)
+
+
+def test_several_processes_train_as_one_and_agree_on_where_to_stop(config, one_device):
+    run_job(stop_one_of_two_and_resume, 2, 0, config)
+    run = config.parent / "run"
+    assert losses(run) == pytest.approx(losses(one_device), rel=1e-4)
+    assert sorted(os.listdir(run / "checkpoints")) == ["20", "9"]
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(folder / "model") for folder in (run, one_device))
+    ids = torch.tensor([list(b"says that the")])
+    assert ours(ids, labels=ids).loss.item() == pytest.approx(theirs(ids, labels=ids).loss.item(), rel=1e-4)
+
+
+def test_a_killed_run_resumes_on_another_mesh_with_its_dropout_and_its_data(config):
+    options = ["--model.config.attention_dropout=0.3", "--train.warmup_steps=7", "--train.steps=14"]
+    train(config, *options, FOUR, "--output.dir=unbroken")
+    options.append("--output.save_every=5")
+    with pytest.raises(BrokenProcessPool):
+        in_new_process(None, interrupted, config, signal.SIGKILL, 8, *options, "--mesh.tp=2")
+    run = config.parent / "run"
+    assert len(losses(run, 7)) == 7
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 8, "lo')
+    assert "Resuming after step 5" in train(config, *options, FOUR)
+    assert losses(run, 14) == pytest.approx(losses(config.parent / "unbroken", 14), rel=1e-4)
+    assert sorted(os.listdir(run / "checkpoints")) == ["10", "14"]
+
+
+def test_sigterm_saves_and_the_run_goes_on_from_there(config, one_device):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    options, run = [FOUR, "--output.tensorboard=true"], config.parent / "run"
+    status, output = interrupted(config, signal.SIGTERM, 3, *options)
+    assert (status, os.listdir(run / "checkpoints")) == (143, ["3"]), output
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    output = train(config, *options, "--output.sample_tokens=2")
+    assert ("step 20/20" in output, "tokens/s" in output, "A sample:" in output) == (True, True, True)
+    assert "\x1b" not in output
+    assert losses(run) == pytest.approx(losses(one_device), rel=1e-4)
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    assert {event.step: event.value for event in events} == pytest.approx(dict(enumerate(losses(run), start=1)))
+
+
+def test_a_finished_run_is_exported_again_or_taken_further(config, finished):
+    before = losses(finished)
+    shutil.rmtree(finished / "model")
+    assert "has done its 20 steps" in train(config, FOUR)
+    assert (finished / "model" / "model.safetensors").exists()
+    train(config, FOUR, "--train.steps=21", "--train.lr=0.5", "--train.final_lr_fraction=1")
+    assert losses(finished, 21)[:20] == before
+    assert metrics(finished, 21)[-1]["lr"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        (
+            "--model.config.num_hidden_layers=1",
+            "another model: the model's num_hidden_layers is 2 there, and 1 here",
+        ),
+        ("--model.config.num_attention_heads=2", "another model"),
+        ("--model.config.model_type=mistral", "another model: model_type is 'llama' there"),
+        ("--model.freeze=*.norm.*", "other settings: what model.freeze matches"),
+        ("--train.seed=1", "other settings: train.seed is 0 there"),
+        ("--data.files=['corpus.jsonl', 'corpus.jsonl']", "a run on other data"),
+        ("--train.steps=19", "is at step 20, but train.steps is 19"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_another_runs_checkpoint_is_refused_and_nothing_is_lost(config, finished, option, message):
+    before = contents(finished)
+    status, output = command(config, FOUR, option)
+    assert (status, message in output) == (2, True), output
+    assert contents(finished) == before
+
+
+def test_a_damaged_checkpoint_is_named_and_nothing_is_lost(config, finished):
+    next(finished.glob("checkpoints/20/*/device-0.safetensors")).write_bytes(b"")
+    before = contents(finished)
+    status, output = command(config, FOUR, "--train.steps=21")
+    assert (status, "device-0.safetensors is damaged" in output) == (2, True), output
+    assert contents(finished) == before
+
+
+@pytest.mark.parametrize("has_checkpoints", [False, True])
+def test_a_run_that_starts_again_keeps_the_earlier_results(config, finished, has_checkpoints):
+    if not has_checkpoints:
+        shutil.rmtree(finished / "checkpoints")
+    before = {finished / "earlier-1" / p.relative_to(finished): data for p, data in contents(finished).items()}
+    del before[finished / "earlier-1" / ".lock"]
+    train(config, FOUR, "--train.steps=1", f"--output.resume={str(not has_checkpoints).lower()}")
+    assert contents(finished / "earlier-1") == before
+    assert os.listdir(finished / "checkpoints") == ["1"]
+
+
+def test_two_runs_cannot_share_a_folder(config):
+    with output_folder.claim(config.parent / "run"):
+        status, output = command(config, FOUR)
+    assert (status, "another run is using" in output) == (2, True), output
+
+
+@pytest.mark.parametrize(("save_every", "message"), [(0, "at step 22 the"), (1, "norm of the new weights")])
+def test_numbers_that_are_not_finite_stop_the_run_without_saving(config, finished, save_every, message):
+    before = contents(finished / "checkpoints") | contents(finished / "model")
+    status, output = command(
+        config, FOUR, "--train.steps=30", "--train.lr=1e30", f"--output.save_every={save_every}"
+    )
+    assert (status, message in output, "lower train.lr" in output) == (2, True, True), output
+    assert contents(finished / "checkpoints") | contents(finished / "model") == before
+    assert all(map(math.isfinite, losses(finished, 21)))
+
+
+def test_bfloat16_computes_in_it_and_keeps_float32_weights(config, one_device):
+    train(config, FOUR, "--train.dtype=bfloat16")
+    run = config.parent / "run"
+    assert losses(run) == pytest.approx(losses(one_device), rel=torch.finfo(torch.bfloat16).eps)
+    assert losses(run) != pytest.approx(losses(one_device), rel=1e-6)
+    weight = AutoModelForCausalLM.from_pretrained(run / "model").lm_head.weight
+    assert weight.dtype == torch.float32
+    assert not torch.equal(weight, weight.bfloat16().float())
+
+
+def test_activation_checkpointing_saves_memory(config):
+    options, peaks = [FOUR, "--train.steps=1", "--train.seq_len=256", "--model.config.num_hidden_layers=6"], []
+    for switch in ("false", "true"):
+        gc.collect()
+        plait.reset_metrics()
+        held = plait.metrics()["peak_bytes"]
+        train(config, *options, f"--output.dir={switch}", f"--train.activation_checkpointing={switch}")
+        peaks.append(metrics(config.parent / switch, 1)[0]["peak_bytes"] - held)
+    assert peaks[1] < 0.7 * peaks[0]
+
+
+def test_distilgpt2_is_fine_tuned_and_its_export_has_the_same_loss_in_transformers(tmp_path):
+    name, text = "distilbert/distilgpt2", " ".join(topics["specialnames"].split())
+    (tmp_path / "train.txt").write_text(text[500:20_000])
+    (tmp_path / "held_out.txt").write_text(text[:500])
+    (tmp_path / "run.toml").write_text(f"""
+        model = {{ name = "{name}", freeze = ["lm_head.*", "*.h.[0-3].*"] }}
+        data = {{ files = ["train.txt"], validation_files = ["held_out.txt"] }}
+        mesh = {{ dp_shard = 2, tp = 2 }}
+        train = {{ steps = 4, batch_size = 4, seq_len = 32, lr = 1e-4 }}
+        output = {{ dir = "run", sample_tokens = 0 }}
+    """)
+    train(tmp_path / "run.toml")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
+    rows = [row[None] for row in torch.tensor(tokenizer.encode(text[:500] + tokenizer.eos_token)).split(32)]
+    original, tuned = (AutoModelForCausalLM.from_pretrained(path) for path in (name, tmp_path / "run" / "model"))
+
+    @torch.no_grad()
+    def loss_of(model):
+        total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+        return total / sum(row.numel() - 1 for row in rows)
+
+    first, *_, last = metrics(tmp_path / "run", 4)
+    assert last["validation_loss"] < first["initial_validation_loss"] - 0.02
+    assert first["initial_validation_loss"] == pytest.approx(loss_of(original), rel=1e-4)
+    assert last["validation_loss"] == pytest.approx(loss_of(tuned), rel=1e-4)
+    changed = {key for key, weight in tuned.named_parameters() if not weight.equal(original.get_parameter(key))}
+    frozen = ("transformer.wte.", *(f"transformer.h.{layer}." for layer in range(4)))
+    assert changed == {key for key, _ in original.named_parameters() if not key.startswith(frozen)}
+    shutil.rmtree(tmp_path / "run")
+
+
+def test_a_models_own_code_runs_only_if_asked_for(config):
+    folder, mark = config.parent / "custom", config.parent / "it ran"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": "custom", "auto_map": {"AutoConfig": "own.Own"}}))
+    (folder / "own.py").write_text(f"open({str(mark)!r}, 'w').close()")
+    config.write_text('model.name = "custom"\n' + CONFIG[CONFIG.index("[data]") :])
+    status, output = command(config)
+    assert (status, "trust_remote_code" in output, mark.exists()) == (2, True, False), output
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(config.parent / "modules"))
+        patch.setattr(sys, "path", list(sys.path))
+        command(config, "--model.trust_remote_code=true")
+    assert mark.exists()
 
 
 def test_microbatches_are_weighted_by_their_tokens():
@@ -97,45 +337,42 @@ def test_microbatches_are_weighted_by_their_tokens():
     assert (accumulate(model, [one, three]).item(), scale.grad.item()) == (5, 5)
 
 
-def train_as_one_of_two(config):
-    status, output = command(Path(config), "--mesh.dp_shard=4")
-    assert (status, "A sample:" in output) == (0, plait.process_index() == 0), output
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    section = TrainSection(steps=6, warmup_steps=2, lr=2, final_lr_fraction=0.5)
+    assert [learning_rate(section, step) for step in (1, 2, 3, 5, 7)] == pytest.approx([1, 2, 2, 1.5, 1])
 
 
-def test_several_processes_train_as_one(config):
-    in_new_process(None, command, config)
-    run_job(train_as_one_of_two, 2, 0, config)
-    folder = config.parent / "runs" / "default"
-    assert losses(folder) == pytest.approx(losses(folder / "earlier-1"), rel=1e-4)
-    assert (folder / "model" / "model.safetensors").exists()
+@pytest.mark.parametrize(("devices", "processes", "tp", "rest"), [(8, 1, 2, 4), (2, 3, 2, 3), (1, 1, 4, 1)])
+def test_dp_shard_can_take_the_devices_that_are_left(monkeypatch, devices, processes, tp, rest):
+    monkeypatch.setenv("PLAIT_DEVICES", str(devices))
+    monkeypatch.setenv("WORLD_SIZE", str(processes))
+    sizes = axis_sizes(MeshSection(dp_shard=-1, tp=tp))
+    assert list(sizes.items()) == [
+        ("pp", 1),
+        ("dp_replicate", 1),
+        ("dp_shard", rest),
+        ("cp", 1),
+        ("ep", 1),
+        ("tp", tp),
+    ]
 
 
-def samples_of(config):
-    return read_samples(load_config(config), ByteTokenizer()).tolist()
-
-
-def test_files_as_people_save_them_give_the_same_samples(config):
-    expected = samples_of(config)
-    messy = "\ufeff" + "\r\n\r\n".join(line[:-1] + ', "id": 1}' for line in LINES) + "\r\n  \r\n"
-    (config.parent / "corpus.jsonl").write_bytes(messy.encode())
-    config.write_bytes(("\ufeff" + CONFIG.replace("\n", "\r\n")).encode())
-    assert samples_of(config) == expected
+def test_a_mesh_that_does_not_fit_the_devices_is_refused(monkeypatch):
+    monkeypatch.setenv("PLAIT_DEVICES", "3")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(InputError, match="4, does not divide 6 devices"):
+        axis_sizes(MeshSection(dp_shard=-1, tp=4))
+    with pytest.raises(InputError, match="3 devices cannot be shared equally by 2 processes"):
+        axis_sizes(MeshSection(tp=3))
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
-        (b'{"body": "a"}', r"line 1: there is no field 'text'; the line has the fields \['body'\]"),
-        (b'{"text": null}', "must be a string, but is null"),
-        ('{"text": "é"}'.encode("utf-16"), "not UTF-8"),
-        (b'{"text": "short"}', "6 tokens, but train.seq_len is 16"),
-    ],
+    ("rows", "stages", "data_parallel", "count"),
+    [(8, 1, 1, 1), (64, 2, 2, 8), (12, 2, 1, 6), (4, 2, 4, 2), (1, 2, 1, 1)],
 )
-def test_bad_data_is_named(config, content, message):
-    (config.parent / "corpus.jsonl").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        samples_of(config)
+def test_a_pipeline_gets_equal_microbatches_by_default(rows, stages, data_parallel, count):
+    assert microbatch_count(TrainSection(batch_size=rows), stages, data_parallel) == count
+    assert microbatch_count(TrainSection(batch_size=rows, microbatches=1), stages, data_parallel) == 1
 
 
 @pytest.mark.parametrize(
@@ -144,16 +381,22 @@ def test_bad_data_is_named(config, content, message):
         (["--train.stpes", "3"], "Did you mean train.steps?"),
         (["--train.steps", "many"], "train.steps: Input should be a valid integer, but is 'many'"),
         (["--train.steps"], "An override reads like"),
+        (["--train.dtype", "bf16"], "train.dtype: Input should be 'float32' or 'bfloat16'"),
+        (["--train.validate_every", "5"], "need data.validation_files"),
         (["--mesh.tp", "0"], "mesh.tp: Input should be greater than 0"),
+        (["--mesh.dp_shard", "-2"], "or -1 for the devices that are left"),
         (["--model.name", "gpt2"], "either name"),
+        (["--model.freeze", "*.embed.*"], "matches no parameter. The nearest name is 'model.embed_tokens.weight'"),
+        (["--model.freeze", "*"], "nothing to train"),
         (["--model.config.hiden_size", "8"], "Did you mean hidden_size?"),
         (["--model.config.vocab_size", "100"], "the tokenizer has 256 tokens"),
         (["--data.files", "missing.txt"], "missing.txt: No such file"),
+        (["--data.validation_files", "run.toml"], "must end in .txt, .jsonl or .parquet"),
+        (["--output.dir", "run.toml/run", FOUR], "cannot write to output.dir"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
-def test_bad_settings_are_named_before_any_work(config, monkeypatch, options, message):
-    monkeypatch.chdir(config.parent)
+def test_bad_settings_are_named_before_any_work(config, options, message):
     status, output = command(config, *options)
     assert (status, message in output) == (2, True), output
-    assert not Path("runs").exists()
+    assert not (config.parent / "run").exists()

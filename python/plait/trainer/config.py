@@ -1,13 +1,24 @@
 """The trainer's settings: a TOML file, with overrides from the command line."""
 
 import difflib
-import math
+import glob
+import os
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 
 class InputError(Exception):
@@ -21,6 +32,14 @@ class _Section(BaseModel):
 class ModelSection(_Section):
     name: str | None = None
     config: dict[str, Any] | None = None
+    freeze: list[str] = []
+    trust_remote_code: bool = False
+    _given_name: str | None = PrivateAttr(None)
+
+    @property
+    def given_name(self) -> str | None:
+        """The name as it was written, which is the same wherever the project's folder is."""
+        return self._given_name
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -31,34 +50,33 @@ class ModelSection(_Section):
 
 class DataSection(_Section):
     files: Annotated[list[str], Field(min_length=1)]
+    validation_files: list[str] = []
     text_field: str = "text"
     tokenizer: str | None = None
 
 
 class MeshSection(_Section):
-    dp_replicate: PositiveInt = 1
-    dp_shard: PositiveInt = 1
-    cp: PositiveInt = 1
-    tp: PositiveInt = 1
+    """The axes, outermost first."""
+
     pp: PositiveInt = 1
+    dp_replicate: PositiveInt = 1
+    dp_shard: int = 1
+    cp: PositiveInt = 1
+    ep: PositiveInt = 1
+    tp: PositiveInt = 1
 
-    @model_validator(mode="after")
-    def _has_no_pipeline(self) -> Self:
-        if self.pp != 1:
-            raise ValueError("this version of plait has no pipeline parallelism, so pp must be 1")
-        return self
-
-    def sizes(self) -> dict[str, int]:
-        return self.model_dump(exclude={"pp"})
-
-    def device_count(self) -> int:
-        return math.prod(self.sizes().values())
+    @field_validator("dp_shard")
+    @classmethod
+    def _is_a_size_or_the_rest(cls, size: int) -> int:
+        if size < 1 and size != -1:
+            raise ValueError(f"it must be at least 1, or -1 for the devices that are left, but is {size}")
+        return size
 
 
 class TrainSection(_Section):
     steps: PositiveInt = 100
     batch_size: PositiveInt = 8
-    microbatches: PositiveInt = 1
+    microbatches: PositiveInt | None = None
     seq_len: Annotated[int, Field(ge=2)] = 128
     lr: Annotated[float, Field(ge=0)] = 1e-3
     warmup_steps: NonNegativeInt = 0
@@ -66,10 +84,14 @@ class TrainSection(_Section):
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    activation_checkpointing: bool = False
+    validate_every: NonNegativeInt = 0
+    validation_batches: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _has_a_row_for_each_microbatch(self) -> Self:
-        if self.microbatches > self.batch_size:
+        if self.microbatches is not None and self.microbatches > self.batch_size:
             raise ValueError(f"microbatches is {self.microbatches}, but batch_size is only {self.batch_size}")
         return self
 
@@ -77,6 +99,9 @@ class TrainSection(_Section):
 class OutputSection(_Section):
     dir: str = "runs/default"
     save_every: NonNegativeInt = 0
+    keep_checkpoints: NonNegativeInt = 2
+    resume: bool = True
+    tensorboard: bool = False
     sample_prompt: str = ""
     sample_tokens: NonNegativeInt = 100
 
@@ -87,6 +112,12 @@ class Config(_Section):
     mesh: MeshSection = MeshSection()
     train: TrainSection = TrainSection()
     output: OutputSection = OutputSection()
+
+    @model_validator(mode="after")
+    def _has_data_to_validate_on(self) -> Self:
+        if (self.train.validate_every or self.train.validation_batches) and not self.data.validation_files:
+            raise ValueError("train.validate_every and train.validation_batches need data.validation_files")
+        return self
 
 
 _TYPES = {
@@ -112,7 +143,9 @@ def _override(settings: dict[str, Any], key: str, text: str) -> None:
         try:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
-            value = [text] if key == "data.files" else text  # a bare word; validation says if that will not do
+            value = text  # a bare word; validation says if that will not do
+    if _TYPES.get(key) == list[str] and not isinstance(value, list):
+        value = [value if isinstance(value, str) else text]
     *sections, last = key.split(".")
     for section in sections:
         settings = settings.setdefault(section, {})
@@ -129,7 +162,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing":
         return f"{key} is missing."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}."
+        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
     return f"{key}: {problem['msg']}, but is {problem['input']!r}."
 
 
@@ -154,7 +187,13 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     def beside(name: str) -> Path:
         return path.parent / Path(name).expanduser()
 
-    config.data.files = [str(beside(name)) for name in config.data.files]
+    def matches(pattern: str) -> list[str]:
+        found = [] if beside(pattern).exists() else glob.glob(os.path.expanduser(pattern), root_dir=path.parent)
+        return [str(beside(name)) for name in sorted(found) or [pattern]]
+
+    config.data.files = [name for pattern in config.data.files for name in matches(pattern)]
+    config.data.validation_files = [name for pattern in config.data.validation_files for name in matches(pattern)]
+    config.model._given_name = config.model.name and os.path.normpath(config.model.name)
     if config.model.name and beside(config.model.name).is_dir():
         config.model.name = str(beside(config.model.name))
     if config.data.tokenizer not in (None, "bytes") and beside(str(config.data.tokenizer)).is_dir():

@@ -1,76 +1,48 @@
-"""From files to batches. The order of the samples depends on the seed alone."""
+"""From rows to batches. The order depends on the seed alone, and is computed rather than stored."""
 
-import json
-from array import array
-from collections.abc import Iterator
-from pathlib import Path
+import hashlib
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from plait.trainer.config import Config, InputError
-from plait.trainer.tokenizer import Tokenizer
+from plait.trainer.config import TrainSection
+from plait.trainer.rows import Rows
+
+Batch = list[dict[str, torch.Tensor]]
 
 
-def _record_text(line: str, field: str, where: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{where}: not valid JSON ({getattr(error, 'msg', error)}). Each line is one object."
-        ) from None
-    if not isinstance(record, dict) or field not in record:
-        has = f"has the fields {list(record)}" if isinstance(record, dict) else "is not an object"
-        raise InputError(f"{where}: there is no field {field!r}; the line {has}. See data.text_field.")
-    text = record[field]
-    if not isinstance(text, str):
-        raise InputError(f"{where}: the field {field!r} must be a string, but is {json.dumps(text)[:40]}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{where}: the text has half of a surrogate pair, which is no character.") from None
-    return text
+def row_at(position: int, count: int, seed: int) -> int:
+    """The row at a position of an endless run, in which each epoch has all `count` rows in an order of its own.
+
+    A Feistel network permutes the numbers of an even count of bits. Applying it again until the result is below
+    `count` permutes those.
+    """
+    epoch, number = divmod(position, count)
+    bits = (max(count - 1, 1).bit_length() + 1) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = number >> bits, number & mask
+        for turn in range(8):
+            noise = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(noise, "little")) & mask
+        number = left << bits | right
+        if number < count:
+            return number
 
 
-def _documents(path: Path, field: str) -> Iterator[str]:
-    kind = path.suffix.lower()
-    if kind not in (".txt", ".jsonl"):
-        raise InputError(f"{path}: data files must end in .txt or .jsonl.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            if kind == ".txt":
-                yield file.read().strip("\n")
-                return
-            for number, line in enumerate(file, start=1):
-                if line.strip():
-                    yield _record_text(line, field, f"{path}, line {number}")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+def _batch(rows: Rows, positions: Sequence[int], seed: int, microbatches: int) -> Batch:
+    numbers = torch.tensor([row_at(position, len(rows), seed) for position in positions])
+    return [rows.read(part.tolist()) for part in numbers.tensor_split(microbatches) if len(part)]
 
 
-def read_samples(config: Config, tokenizer: Tokenizer) -> torch.Tensor:
-    """All the documents end to end, cut into rows of `seq_len` tokens."""
-    tokens = array("i")
-    for name in config.data.files:
-        for document in _documents(Path(name), config.data.text_field):
-            if document:
-                tokens.extend([*tokenizer.encode(document), tokenizer.end_of_document])
-    length = config.train.seq_len
-    if len(tokens) < length:
-        raise InputError(
-            f"the data has {len(tokens)} tokens, but train.seq_len is {length}. Add text, or lower it."
-        )
-    return torch.frombuffer(tokens, dtype=torch.int32)[: len(tokens) // length * length].view(-1, length)
+def training_batches(rows: Rows, train: TrainSection, microbatches: int, start: int, steps: int) -> Iterator[Batch]:
+    """The microbatches of that many steps, after `start` rows have been used."""
+    for first in range(start, start + steps * train.batch_size, train.batch_size):
+        yield _batch(rows, range(first, first + train.batch_size), train.seed, microbatches)
 
 
-def batches(samples: torch.Tensor, config: Config) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Each step's microbatches, going through the samples in a new order each epoch."""
-    generator = torch.Generator().manual_seed(config.train.seed)
-    size = config.train.batch_size
-    order = torch.empty(0, dtype=torch.long)
-    for _ in range(config.train.steps):
-        while len(order) < size:
-            order = torch.cat([order, torch.randperm(len(samples), generator=generator)])
-        yield samples[order[:size]].long().tensor_split(config.train.microbatches)
-        order = order[size:]
+def validation_batches(rows: Rows, train: TrainSection, microbatches: int) -> Iterator[Batch]:
+    """Every row once, or a sample of them that is the same each time and for every seed."""
+    count = min(train.validation_batches * train.batch_size or len(rows), len(rows))
+    for first in range(0, count, train.batch_size):
+        yield _batch(rows, range(first, min(first + train.batch_size, count)), 0, microbatches)

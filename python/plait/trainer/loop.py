@@ -1,90 +1,175 @@
 """The training loop. It uses nothing that a user's own script could not."""
 
+import contextlib
 import math
-import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import plait
-from plait.trainer import data, report
-from plait.trainer.config import Config, InputError, TrainSection
-from plait.trainer.model import export, load_model, sample
+from plait.trainer import data, devices, folder, report
+from plait.trainer.config import Config, InputError
+from plait.trainer.history import History, check_tensorboard
+from plait.trainer.model import build_model, export, place_model, sample
+from plait.trainer.records import check_files
+from plait.trainer.resuming import Checkpoints
+from plait.trainer.rows import prepare_rows, remove_other_rows
+from plait.trainer.step import evaluate, make_optimizer, train_step, trial_gradient_norm
+from plait.trainer.stopping import in_any_process, stop_requests
 from plait.trainer.tokenizer import load_tokenizer
 
 
-def _lr_factor(train: TrainSection, steps_done: int) -> float:
-    """A linear warm-up, then a cosine."""
-    if steps_done < train.warmup_steps:
-        return (steps_done + 1) / train.warmup_steps
-    progress = (steps_done - train.warmup_steps) / max(train.steps - train.warmup_steps, 1)
-    return train.final_lr_fraction + (1 - train.final_lr_fraction) * (1 + math.cos(math.pi * progress)) / 2
+def train_model(config: Config) -> bool:
+    """Gives whether the run got to its last step, rather than being asked to stop."""
+    with contextlib.ExitStack() as resources:
+        return _Run(config, resources).finish()
 
 
-def _optimizer(model: Any, train: TrainSection) -> torch.optim.Optimizer:
-    matrices = [p for p in model.parameters() if p.dim() >= 2]
-    others = [p for p in model.parameters() if p.dim() < 2]
-    groups = [{"params": matrices, "weight_decay": train.weight_decay}, {"params": others, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr=train.lr)
+class _Run:
+    def __init__(self, config: Config, resources: contextlib.ExitStack) -> None:
+        """Everything that can refuse the run comes before the first change to an earlier one's results."""
+        self.config, self.train = config, config.train
+        self.folder = Path(config.output.dir).expanduser()
+        check_files([*config.data.files, *config.data.validation_files])
+        check_tensorboard(config.output)
+        self.tokenizer = load_tokenizer(config)
+        self.model = build_model(config, self.tokenizer)
+        self.mesh = devices.start_mesh(config.mesh)
+        self.microbatches = devices.microbatch_count(self.train, self.mesh["pp"].size(), self.mesh["dp"].size())
+        self.is_first = plait.process_index() == 0
+        if self.is_first:
+            resources.enter_context(folder.claim(self.folder))
 
+        self.checkpoints = Checkpoints(self.folder / folder.CHECKPOINTS, config, self.model)
+        self.done = self.checkpoints.step
+        torch.manual_seed(self.train.seed)
+        place_model(self.model, self.mesh, pretrained=None if self.done else config.model.name)
+        self._prepare_data()
+        self.optimizer = make_optimizer(self.model)
+        self.rows_used = self.checkpoints.restore(self.optimizer)
 
-def accumulate(model: Any, microbatches: Sequence[dict[str, torch.Tensor]]) -> torch.Tensor:
-    """Adds up the gradients of the mean loss over all their counted tokens, and gives that loss."""
-    counts = [(batch["labels"][:, 1:] != -100).sum() for batch in microbatches]
-    total, losses = torch.stack(counts).sum(), []
-    for batch, count in zip(microbatches, counts, strict=True):
-        loss = model(**batch, use_cache=False).loss * (count / total)
-        loss.backward()
-        losses.append(loss.detach())
-    return torch.stack(losses).sum()
+        self.history = None
+        in_any_process(False)  # no process is still reading or writing what is about to be moved
+        if self.is_first:
+            if not self.done and (aside := folder.set_aside(self.folder)):
+                report.say(f"The earlier results in {self.folder} are now in {aside}.")
+            remove_other_rows(self.folder / folder.TOKENS, [self.rows, self.validation or self.rows])
+            self.history = History(self.folder, self.done, config.output.tensorboard)
+            resources.callback(self.history.close)
 
+    def finish(self) -> bool:
+        self._introduce()
+        with stop_requests() as should_stop:
+            if self.done == self.train.steps:
+                self._export()  # the run may have been killed between its last checkpoint and this
+            else:
+                self._train(should_stop)
+            in_any_process(False)  # a launcher ends the job once one process has left
+        if self.done < self.train.steps:
+            report.say(f"Stopped and saved after step {self.done}. Run the same command to go on.")
+            return False
+        report.say(
+            f"The model is in {self.folder / folder.MODEL}, and the losses are in {self.folder / folder.METRICS} "
+            f"and {folder.PLOT}."
+        )
+        if self.config.output.sample_tokens:
+            as_chat = self.rows.counts.conversations > 0
+            report.say(f"\nA sample:\n{sample(self.model, self.tokenizer, self.config, as_chat)}")
+        return True
 
-def train_model(config: Config) -> None:
-    train = config.train
-    tokenizer = load_tokenizer(config)
-    samples = data.read_samples(config, tokenizer)
-    torch.manual_seed(train.seed)
-    model = load_model(config, tokenizer)
-    folder = Path(config.output.dir).expanduser()
-    try:
-        devices, rest = divmod(config.mesh.device_count(), int(os.environ.get("WORLD_SIZE") or 1))
-        if rest:
-            raise InputError(
-                f"the mesh's {config.mesh.device_count()} devices cannot be shared equally by the processes."
+    def _prepare_data(self) -> None:
+        report.say("Reading the data.")
+        tokens = self.folder / folder.TOKENS
+        self.rows = prepare_rows(self.config, self.tokenizer, tokens)
+        self.checkpoints.require_data(self.rows.digest)
+        report.describe_rows("Training data", self.rows)
+        self.validation = None
+        if self.config.data.validation_files:
+            self.validation = prepare_rows(self.config, self.tokenizer, tokens, validation=True)
+            report.describe_rows("Validation data", self.validation)
+
+    def _introduce(self) -> None:
+        total = sum(p.numel() for p in self.model.parameters())
+        frozen = sum(p.numel() for p in self.model.parameters() if not p.requires_grad)
+        size = f"{total:,} parameters" + (f", {frozen:,} of them frozen" if frozen else "")
+        report.say(f"Training {type(self.model).__name__} ({size}) on {self.mesh}.")
+        tokens, shards = self.mesh["dp_cp"].size(), self.mesh["dp_shard_cp"].size()
+        if tokens > 1:
+            sharded = f", and each parameter is sharded {shards} ways" if shards > 1 else ""
+            report.say(f"Each batch is split {tokens} ways{sharded}.")
+        if self.done == self.train.steps:
+            report.say(
+                f"The run in {self.folder} has done its {self.done} steps. Raise train.steps to go on, or give "
+                "--output.resume false to start again."
             )
-        plait.use_spmd(devices)
-        mesh = plait.make_mesh(**config.mesh.sizes())
-        plait.parallelize(model, mesh)
-        if plait.process_index() == 0:
-            report.prepare_folder(folder)
-    except (ValueError, OSError) as error:
-        raise InputError(str(error)) from None
+        elif self.done:
+            report.say(f"Resuming after step {self.done}.")
 
-    optimizer = _optimizer(model, train)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: _lr_factor(train, done))
-    parameters = sum(p.numel() for p in model.parameters())
-    report.say(
-        f"Training {type(model).__name__} ({parameters:,} parameters) on {samples.numel():,} tokens, on {mesh}."
-    )
-    with report.step_log(folder, config) as log:
-        for step, microbatches in enumerate(
-            plait.MpDeviceLoader(data.batches(samples, config), plait.device()), start=1
-        ):
-            loss = accumulate(model, [{"input_ids": ids, "labels": ids} for ids in microbatches])
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm)
-            optimizer.step()
-            optimizer.zero_grad()
-            if not math.isfinite(loss.item() + norm.item()):
-                raise InputError(
-                    f"step {step} has loss {loss.item()} and gradient norm {norm.item()}. Try a lower train.lr."
+    def _train(self, should_stop: Callable[[], bool]) -> None:
+        train, before = self.train, {}
+        if self.validation and not self.done:
+            before["initial_validation_loss"] = loss = self._validate()
+            report.say(f"Validation loss before training: {loss:.4f}")
+        batches = data.training_batches(
+            self.rows, train, self.microbatches, self.rows_used, train.steps - self.done
+        )
+        with report.progress(self.done, train.steps) as show:
+            start = time.perf_counter()
+            for step, batch in enumerate(self._on_device(batches), start=self.done + 1):
+                values = train_step(self.model, self.optimizer, batch, train, step)
+                values["peak_bytes"] = plait.metrics()["peak_bytes"]
+                values["tokens_per_second"] = round(
+                    train.batch_size * train.seq_len / (time.perf_counter() - start)
                 )
-            log(step, loss.item(), float(schedule.get_last_lr()[0]))
-            schedule.step()
-            saves = step == train.steps or (config.output.save_every and step % config.output.save_every == 0)
-            if saves and plait.process_index() == 0:
-                export(model, tokenizer, folder / report.MODEL)
-    report.say(f"The model is in {folder / report.MODEL}, and the losses are in {folder / report.METRICS}.")
-    if config.output.sample_tokens:
-        report.say(f"\nA sample:\n{sample(model, tokenizer, config)}")
+                self.done, self.rows_used = step, self.rows_used + train.batch_size
+                self._require_finite("loss", values["loss"])
+                self._require_finite("gradient norm", values["grad_norm"])
+                if self.validation and self._is_due(train.validate_every):
+                    values["validation_loss"] = self._validate()
+                if self.history:
+                    self.history.add(step, values | before if step == 1 else values)
+                show(step, values)
+                stops = should_stop()
+                if stops or self._is_due(self.config.output.save_every):
+                    self._save(batch)
+                if stops:
+                    return
+                start = time.perf_counter()
+
+    def _on_device(self, batches: Iterable[data.Batch]) -> Iterable[data.Batch]:
+        tokens = plait.ShardingSpec(self.mesh["dp", "cp"], ("dp", "cp"))
+        return plait.MpDeviceLoader(
+            batches, plait.device(), input_sharding=tokens, loader_prefetch_size=2, device_prefetch_size=2
+        )
+
+    def _is_due(self, interval: int) -> bool:
+        return self.done == self.train.steps or (interval > 0 and self.done % interval == 0)
+
+    def _validate(self) -> float:
+        assert self.validation
+        batches = data.validation_batches(self.validation, self.train, self.microbatches)
+        loss = evaluate(self.model, self._on_device(batches), self.train.dtype)
+        self._require_finite("validation loss", loss)
+        return loss
+
+    def _require_finite(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise InputError(
+                f"at step {self.done} the {name} is {value}, so the run stops without saving. Try a lower train.lr."
+            )
+
+    def _save(self, batch: data.Batch) -> None:
+        # A step's numbers are those of the weights before it, and say nothing of those that would be saved.
+        norm = trial_gradient_norm(self.model, batch[:1], self.train.dtype)
+        self._require_finite("gradient norm of the new weights", norm)
+        if self.history:
+            self.history.make_durable()
+        self.checkpoints.save(self.done, self.optimizer, self.rows_used)
+        self._export()
+
+    def _export(self) -> None:
+        if self.history:
+            export(self.model, self.tokenizer, self.folder / folder.MODEL)
+            self.history.plot()

@@ -2,12 +2,15 @@
 
 import difflib
 import shutil
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 import plait
 from plait.trainer.config import Config, InputError
@@ -16,7 +19,7 @@ from plait.trainer.tokenizer import Tokenizer
 
 def _architecture(config: Config) -> Any:
     if config.model.config is None:
-        return AutoConfig.from_pretrained(config.model.name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(config.model.name, trust_remote_code=config.model.trust_remote_code)
     settings = dict(config.model.config)
     kind = settings.pop("model_type", None)
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -34,22 +37,51 @@ def _architecture(config: Config) -> Any:
     return architecture
 
 
-def load_model(config: Config, tokenizer: Tokenizer) -> Any:
-    """A pretrained model on the CPU, or a new one on `meta`, in float32."""
+def build_model(config: Config, tokenizer: Tokenizer) -> Any:
+    """The model on `meta`, in float32."""
     transformers.logging.disable_progress_bar()
+    name = config.model.name
     try:
         architecture = _architecture(config)
         _check_fit(architecture.get_text_config(), config, tokenizer)
-        if config.model.name is not None:
-            return AutoModelForCausalLM.from_pretrained(
-                config.model.name, dtype=torch.float32, trust_remote_code=False
-            ).train()
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_config(
+                architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
+            )
+        if name and cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
+            model.generation_config = GenerationConfig.from_pretrained(name)
+            model.generation_config.validate(strict=True)  # or else the export would, after the training
+        if config.train.activation_checkpointing:
+            model.activation_checkpointing_enable()
     except InputError:
         raise
     except Exception as error:  # transformers and the hub have no common class for theirs
         raise InputError(f"cannot make the model: {error}") from None
+    _freeze(model, config.model.freeze)
+    return model
+
+
+def _freeze(model: Any, patterns: list[str]) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        if not (matches := [name for name in parameters if fnmatchcase(name, pattern)]):
+            (near,) = difflib.get_close_matches(pattern, parameters, n=1, cutoff=0)
+            raise InputError(f"model.freeze: {pattern!r} matches no parameter. The nearest name is {near!r}.")
+        for name in matches:
+            parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise InputError("model.freeze matches every parameter, so there is nothing to train.")
+
+
+def place_model(model: Any, mesh: plait.Mesh, pretrained: str | None) -> None:
+    """Each device initialises, and then reads, only its own shards."""
+    try:
+        plait.parallelize(model, mesh)
+        if pretrained is not None:
+            plait.load_pretrained(model, pretrained)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    model.train()
 
 
 def _check_fit(architecture: Any, config: Config, tokenizer: Tokenizer) -> None:
@@ -65,17 +97,21 @@ def _check_fit(architecture: Any, config: Config, tokenizer: Tokenizer) -> None:
 
 
 @torch.no_grad()
-def sample(model: Any, tokenizer: Tokenizer, config: Config) -> str:
-    """Continues the prompt. Every call has one shape, padded on the right, so it compiles once."""
+def sample(model: Any, tokenizer: Tokenizer, config: Config, as_chat: bool) -> str:
+    """Continues the prompt, or answers it. Every call has one shape, padded on the right, so it compiles once."""
     model.eval()
     length = config.train.seq_len
     generator = torch.Generator().manual_seed(config.train.seed)
-    ids = tokenizer.encode(config.output.sample_prompt) or [tokenizer.end_of_document]
+    chat = tokenizer.chat if as_chat else None
+    prompt = chat.prompt(config.output.sample_prompt) if chat else config.output.sample_prompt
+    ids = tokenizer.encode([prompt])[0] or [tokenizer.end_of_document]
     for _ in range(config.output.sample_tokens):
         recent = ids[-length:]
         window = torch.tensor([recent + [0] * (length - len(recent))], device=plait.device())
         logits = model(input_ids=window, use_cache=False).logits[0, len(recent) - 1].cpu()[: tokenizer.size]
         ids.append(int(torch.multinomial((logits / 0.6).softmax(0), 1, generator=generator)))
+        if chat and ids[-1] == tokenizer.end_of_document:
+            break
     return tokenizer.decode(ids)
 
 
@@ -85,9 +121,14 @@ def export(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
     shutil.rmtree(new, ignore_errors=True)
     copies = {parameter: parameter.detach().cpu() for parameter in model.parameters()}  # tied weights stay one
     state = {name: copies[t] if t in copies else t.cpu() for name, t in model.state_dict(keep_vars=True).items()}
-    model.save_pretrained(new, state_dict=state)
-    tokenizer.save(new)
+    try:
+        model.save_pretrained(new, state_dict=state)
+        tokenizer.save(new)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        shutil.rmtree(new, ignore_errors=True)
+        raise InputError(f"cannot write {new}: {error} The checkpoint is saved; run again to export it.") from None
     if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
     new.rename(folder)
     shutil.rmtree(old, ignore_errors=True)

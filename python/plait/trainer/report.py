@@ -1,69 +1,62 @@
-"""What the user sees of a run, and what it leaves in the output folder."""
+"""What the user sees of a run."""
 
 import contextlib
-import itertools
-import json
-import time
+import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
+from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 import plait
-from plait.trainer.config import Config
+from plait.trainer.rows import Rows
 
-METRICS = "metrics.jsonl"
-MODEL = "model"
+
+def printable(text: str) -> str:
+    """Paths and users' text are shown as text, never as terminal codes."""
+    return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
 
 
 def say(text: str) -> None:
-    """Paths and sampled text are shown as text, never as markup or terminal codes."""
     if plait.process_index() == 0:
-        print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in text), flush=True)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(printable(text).encode(encoding, "replace").decode(encoding), flush=True)
 
 
-def prepare_folder(folder: Path) -> None:
-    """Moves the results of an earlier run out of the way."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if earlier := [folder / name for name in (METRICS, MODEL) if (folder / name).exists()]:
-        aside = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
-        aside.mkdir()
-        for path in earlier:
-            path.rename(aside / path.name)
-        say(f"The earlier results in {folder} are now in {aside}.")
+def describe_rows(name: str, rows: Rows) -> None:
+    counts = rows.counts
+    text = f"{name}: {counts.tokens:,} tokens in {counts.rows:,} rows"
+    if counts.conversations:
+        text += f", of which {counts.conversations - counts.left_out:,} are chat records"
+    if counts.cut:
+        text += f". Longer than train.seq_len and cut short: {counts.cut - counts.left_out:,}"
+    if counts.left_out:
+        text += f". Left out, since the assistant's turn starts beyond it: {counts.left_out:,}"
+    say(text + ".")
 
 
 @contextlib.contextmanager
-def step_log(folder: Path, config: Config) -> Iterator[Callable[[int, float, float], None]]:
-    """Gives a function that takes each step's number, loss and learning rate."""
-    if plait.process_index() > 0:
-        yield lambda step, loss, lr: None
-        return
-    steps = config.train.steps
-    tokens = config.train.batch_size * config.train.seq_len
+def progress(done: int, steps: int) -> Iterator[Callable[[int, dict[str, float]], None]]:
+    """Gives a function that shows a step's metrics: as a bar in a terminal, and as plain lines in a pipe."""
     console = Console()
+    has_bar = console.is_terminal and plait.process_index() == 0
     columns = (
-        BarColumn(),
+        BarColumn(bar_width=20),
         MofNCompleteColumn(),
         TextColumn("{task.description}"),
         TimeRemainingColumn(elapsed_when_finished=True),
     )
-    with (
-        (folder / METRICS).open("w", buffering=1) as file,
-        Progress(*columns, console=console, disable=not console.is_terminal) as bar,
-    ):
-        task = bar.add_task("", total=steps)
-        last = time.perf_counter()
+    bar = Progress(*columns, console=console)
+    task = bar.add_task("", total=steps, completed=done)
 
-        def log(step: int, loss: float, lr: float) -> None:
-            nonlocal last
-            now = time.perf_counter()
-            rate, last = tokens / (now - last), now
-            print(json.dumps({"step": step, "loss": loss, "lr": lr, "tokens_per_second": round(rate)}), file=file)
-            status = f"loss {loss:.3f}  {rate:,.0f} tokens/s"
-            bar.update(task, completed=step, description=status)
-            if bar.disable and (step in (1, steps) or step % max(steps // 20, 1) == 0):
-                say(f"[{'#' * (20 * step // steps):-<20}] step {step}/{steps}  {status}")
+    def show(step: int, values: dict[str, float]) -> None:
+        memory = filesize.decimal(int(values["peak_bytes"]))
+        status = f"loss {values['loss']:.3f}  {values['tokens_per_second']:,.0f} tokens/s  {memory}"
+        bar.update(task, completed=step, description=status)
+        if not has_bar and (step in (done + 1, steps) or step % min(max(steps // 20, 1), 100) == 0):
+            say(f"[{'#' * (20 * step // steps):-<20}] step {step}/{steps}  {status}")
+        if "validation_loss" in values:
+            say(f"Validation loss after step {step}: {values['validation_loss']:.4f}")
 
-        yield log
+    with bar if has_bar else contextlib.nullcontext():
+        yield show

@@ -1,9 +1,12 @@
 """Text to token ids and back."""
 
+import functools
+import json
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from plait.trainer.chat import ChatTemplate
 from plait.trainer.config import Config, InputError
 
 
@@ -12,32 +15,50 @@ class ByteTokenizer:
 
     size = 256
     end_of_document = ord("\n")
+    chat = None
 
-    def encode(self, text: str) -> list[int]:
-        return list(text.encode())
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [list(text.encode()) for text in texts]
 
     def decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
+
+    def rules(self) -> str:
+        return "bytes"
 
     def save(self, folder: Path) -> None:
         """It has no files."""
 
 
 class PretrainedTokenizer:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the tokenizer {name!r}: {error}") from None
+        if not any(self.encode(["A text."])):  # a folder with only a model's configuration gives an empty one
+            raise InputError(f"{name!r} has no tokenizer. Set data.tokenizer to 'bytes', a hub name or a folder.")
         self.size: int = len(self._tokenizer)
         end = self._tokenizer.eos_token_id
         self.end_of_document: int = end if end is not None else self._tokenizer.sep_token_id or 0
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    @functools.cached_property
+    def chat(self) -> ChatTemplate | None:
+        """Finding the assistant's turns takes the offsets that only a fast tokenizer gives."""
+        return ChatTemplate(self._tokenizer) if self._tokenizer.chat_template and self._tokenizer.is_fast else None
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return list(self._tokenizer(texts, **options)["input_ids"]) if texts else []
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids))
+
+    def rules(self) -> str:
+        """Everything that decides which tokens a record becomes."""
+        tokenizer = self._tokenizer
+        vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+        return json.dumps([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map], sort_keys=True)
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
@@ -52,4 +73,4 @@ def load_tokenizer(config: Config) -> Tokenizer:
         raise InputError(
             "a new model has no tokenizer of its own. Set data.tokenizer to 'bytes', a hub name or a folder."
         )
-    return ByteTokenizer() if name == "bytes" else PretrainedTokenizer(name)
+    return ByteTokenizer() if name == "bytes" else PretrainedTokenizer(name, config.model.trust_remote_code)
