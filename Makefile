@@ -24,6 +24,13 @@ demo: build
 	$(BIN)/python examples/write_corpus.py
 	$(BIN)/plait train examples/demo.toml
 
+# Fine-tunes SmolLM2-135M-Instruct on chat records, and checks the export in plain transformers.
+.PHONY: chat-demo
+chat-demo: build
+	$(BIN)/python examples/write_chats.py
+	$(BIN)/plait train examples/chat.toml
+	$(BIN)/python examples/check_chat_export.py
+
 build-tests: build
 	tests/cpp/get_googletest.sh
 	cmake -S . -B build -DPLAIT_TESTS=ON > /dev/null
