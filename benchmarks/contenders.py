@@ -1,5 +1,6 @@
 """Each contender sets a workload up in its own process, and gives a function that runs one step."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from workloads import BY_COLUMN, BY_ROW, Llama
+from workloads import BY_COLUMN, BY_ROW, LLAMAS, Llama, Workload
 
 Step = Callable[[], float]
 DEVICES = 2
@@ -25,12 +26,12 @@ def _step(model: Any, optimizer: Any, inputs: Callable[[], Any], finish: Callabl
     return step
 
 
-def unsharded(workload: Llama) -> Step:
+def unsharded(workload: Workload) -> Step:
     model, inputs = workload.model(), workload.inputs()
     return _step(model, torch.optim.AdamW(model.parameters(), fused=True), lambda: inputs)
 
 
-def _own_rows(workload: Llama) -> Callable[[], dict[str, torch.Tensor]]:
+def _own_rows(workload: Workload) -> Callable[[], dict[str, torch.Tensor]]:
     rows = {name: tensor.chunk(DEVICES)[dist.get_rank()] for name, tensor in workload.inputs().items()}
     return lambda: rows
 
@@ -41,16 +42,19 @@ def _device_mesh() -> Any:
     return init_device_mesh("cpu", (DEVICES,))
 
 
-def ddp(workload: Llama) -> Step:
+def ddp(workload: Workload) -> Step:
     model = torch.nn.parallel.DistributedDataParallel(workload.model(), gradient_as_bucket_view=True)
     return _step(model, torch.optim.AdamW(model.parameters(), fused=True), _own_rows(workload))
 
 
-def fsdp2(workload: Llama) -> Step:
+def fsdp2(workload: Workload) -> Step:
     from torch.distributed.fsdp import fully_shard
 
     model, mesh = workload.model(), _device_mesh()
-    for module in (*model.model.layers, model):
+    blocks = [
+        module for module in model.modules() if type(module).__name__.endswith(("DecoderLayer", "Block", "Stage"))
+    ]
+    for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
     return _step(model, torch.optim.AdamW(model.parameters(), fused=True), _own_rows(workload))
 
@@ -70,26 +74,26 @@ def dtensor_tp(workload: Llama) -> Step:
     return _step(model, torch.optim.AdamW(groups, fused=True), lambda: inputs)
 
 
-def _plait(workload: Llama, axis: str, plan: dict[str, Any] | None) -> Step:
+def _plait(workload: Workload, axis: str, plan: dict[str, Any] | None, compiled: bool) -> Step:
     import plait
 
     plait.use_spmd(DEVICES // int(os.environ.get("WORLD_SIZE", "1")))
     model, inputs = plait.parallelize(workload.model(), plait.make_mesh(**{axis: DEVICES}), plan), workload.inputs()
     return _step(
-        model,
+        torch.compile(model, backend="plait") if compiled else model,
         torch.optim.AdamW(model.parameters()),
         lambda: {name: tensor.to(plait.device()) for name, tensor in inputs.items()},
         lambda: plait.sync(wait=True),
     )
 
 
-def plait_fsdp(workload: Llama) -> Step:
-    return _plait(workload, "fsdp", None)
+def plait_fsdp(workload: Workload, compiled: bool = False) -> Step:
+    return _plait(workload, "fsdp", None, compiled)
 
 
-def plait_tp(workload: Llama) -> Step:
+def plait_tp(workload: Llama, compiled: bool = False) -> Step:
     plan: dict[str, Any] = {f"*.{name}.weight": ("tp", None) for name in BY_COLUMN}
-    return _plait(workload, "tp", plan | {f"*.{name}.weight": (None, "tp") for name in BY_ROW})
+    return _plait(workload, "tp", plan | {f"*.{name}.weight": (None, "tp") for name in BY_ROW}, compiled)
 
 
 def jax_fsdp(workload: Llama) -> Step:
@@ -105,7 +109,7 @@ def jax_tp(workload: Llama) -> Step:
 
 
 # The set-up, and the number of processes.
-CONTENDERS: dict[str, tuple[Callable[[Llama], Step], int]] = {
+CONTENDERS: dict[str, tuple[Callable[[Any], Step], int]] = {
     "Unsharded": (unsharded, 1),
     "DDP": (ddp, DEVICES),
     "FSDP2": (fsdp2, DEVICES),
@@ -115,4 +119,13 @@ CONTENDERS: dict[str, tuple[Callable[[Llama], Step], int]] = {
     "plait FSDP": (plait_fsdp, 1),
     "plait TP": (plait_tp, 1),
     "plait FSDP (Gloo)": (plait_fsdp, DEVICES),
+    "plait FSDP (compiled)": (functools.partial(plait_fsdp, compiled=True), 1),
+    "plait TP (compiled)": (functools.partial(plait_tp, compiled=True), 1),
 }
+
+
+def takes_part(name: str, workload: str) -> bool:
+    """Only tiny may use `torch.compile`, and only Llama has a plan for tensor parallelism and a twin in JAX."""
+    if name.endswith("(compiled)"):
+        return workload == "tiny"
+    return workload in LLAMAS or name in ("Unsharded", "FSDP2", "plait FSDP")

@@ -10,19 +10,22 @@ from collections.abc import Sequence
 import torch
 
 import loader_overlap
-from contenders import CONTENDERS, DEVICES
+from contenders import CONTENDERS, DEVICES, takes_part
 from turns import WARM_UP_STEPS, Contender
-from workloads import WORKLOADS
+from workloads import LLAMAS, WORKLOADS
 
 SECONDS_A_TURN = 1.0
-RATIOS = [
-    ("plait FSDP", ["FSDP2"]),
-    ("plait TP", ["DTensor TP"]),
-    ("plait FSDP (Gloo)", ["FSDP2"]),
-    ("plait FSDP", ["JAX FSDP", "JAX TP"]),
-    ("plait FSDP", ["Unsharded"]),
-    ("plait FSDP", ["plait TP"]),
-]
+# Each is the time of the fastest on the right over that of the fastest on the left.
+OURS = ["plait FSDP", "plait TP", "plait FSDP (compiled)", "plait TP (compiled)"]
+RATIOS = {
+    "Over FSDP2": (OURS, ["FSDP2"]),
+    "Over JAX's better mode": (OURS, ["JAX FSDP", "JAX TP"]),
+    "Over unsharded": (OURS, ["Unsharded"]),
+    "FSDP over TP": (OURS[0::2], OURS[1::2]),
+    "TP over DTensor TP": (OURS[1::2], ["DTensor TP"]),
+    "Over FSDP2, as two processes": (["plait FSDP (Gloo)"], ["FSDP2"]),
+    "Share of the limit": (OURS, ["Limit"]),
+}
 
 
 def product_rate() -> float:
@@ -54,7 +57,10 @@ def race(workload: str, names: Sequence[str], rounds: int) -> dict[str, float]:
             flush=True,
         )
         contender.close()
-        if not math.isclose(contender.losses[last], reference, rel_tol=1e-3):
+        # FSDP2's batch norm sees only its own rows, so its ResNet is another function.
+        if (name, workload) != ("FSDP2", "resnet") and not math.isclose(
+            contender.losses[last], reference, rel_tol=1e-3
+        ):
             raise SystemExit(f"{name} does not reach {names[0]}'s loss of {reference}.")
     return {name: contender.median() for name, contender in contenders.items()}
 
@@ -80,16 +86,17 @@ def main() -> None:
 
     times, ratios = {}, {}
     for workload in options.workloads:
-        seconds = race(workload, options.contenders, options.rounds)
-        limit = WORKLOADS[workload].flops() / product_rate()
-        times[workload] = {name: f"{value * 1e3:.1f}" for name, value in ({"Limit": limit} | seconds).items()}
-        ratios[workload] = {
-            f"{ours} over {' or '.join(peers)}": f"{min(seconds[peer] for peer in peers) / seconds[ours]:.2f}x"
-            for ours, peers in RATIOS
-            if {ours, *peers} <= set(seconds)
-        }
-        if "plait FSDP" in seconds:
-            ratios[workload]["Share of the limit"] = f"{limit / seconds['plait FSDP']:.0%}"
+        seconds = race(
+            workload, [name for name in options.contenders if takes_part(name, workload)], options.rounds
+        )
+        if workload in LLAMAS:
+            seconds = {"Limit": LLAMAS[workload].flops() / product_rate()} | seconds
+        times[workload] = {name: f"{value * 1e3:.1f}" for name, value in seconds.items()}
+        ratios[workload] = {}
+        for title, sides in RATIOS.items():
+            ours, theirs = (min((seconds[name] for name in side if name in seconds), default=0) for side in sides)
+            if ours and theirs:
+                ratios[workload][title] = f"{theirs / ours:.0%}" if "limit" in title else f"{theirs / ours:.2f}x"
     print_table("ms a step", times)
     print_table("Speed", ratios)
     if not options.no_loader:

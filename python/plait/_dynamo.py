@@ -1,18 +1,53 @@
-"""The backend for `torch.compile(model, backend="plait")`."""
+"""The backend for `torch.compile(model, backend="plait")`.
 
-from collections.abc import Callable
+AOTAutograd makes a forward and a backward graph of ATen ops. The engine records each once, and from then on
+takes it as one op. What runs is still the whole step, optimizer included, compiled when it is cut.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule, Node
 
+from plait import _C
 from plait._nested import tensors_in
 
+_NUMBERS = (int, torch.SymInt)
 
-def uses_the_device(graph: torch.fx.GraphModule) -> bool:
+
+def uses_the_device(graph: GraphModule) -> bool:
     values = [node.meta.get("example_value") for node in graph.graph.nodes]
     return any(tensor.device.type == "plait" for tensor in tensors_in(values))
 
 
-def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """Records the graph's ops as any others. plait compiles the whole step when it is cut."""
-    return graph.forward
+def _is_repeatable(node: Node) -> bool:
+    """Whether it does the same for the same shapes. The device's random numbers are drawn anew."""
+    if node.op != "call_function" or node.target is operator.getitem or isinstance(node.meta.get("val"), _NUMBERS):
+        return True
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace not in (
+        "aten",
+        "prims",
+        "plait",
+    ):
+        return False
+    results = list(tensors_in(node.meta.get("val")))
+    if torch.Tag.nondeterministic_seeded in node.target.tags:
+        return all(result.device.type == "plait" for result in results)
+    return bool(results) or "assert" in node.target.name()
+
+
+def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    compiled = _C.CompiledGraph(graph.forward) if all(map(_is_repeatable, graph.graph.nodes)) else None
+
+    def run(arguments: list[Any]) -> Any:
+        results = compiled.call(arguments) if compiled else None
+        return graph.forward(*arguments) if results is None else results
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+backend = aot_autograd(fw_compiler=_compile)

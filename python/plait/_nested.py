@@ -27,7 +27,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def with_values(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Mapping[Any, Any]:
     """A mapping of the same kind, with other values."""
-    if not isinstance(mapping, MutableMapping):
+    if type(mapping) is dict or not isinstance(mapping, MutableMapping):
         return values
     result = copy.copy(mapping)
     if isinstance(result, UserDict):

@@ -1,15 +1,11 @@
-"""What FSDP and `parallelize` share: bringing a model to the device, and splitting what goes in and out of it."""
+"""What FSDP and `parallelize` share: bringing a model to the device."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
 
 from plait import _C, runtime
-from plait._arguments import Axis
-from plait._nested import tensors_in
-from plait.mesh import Mesh
 
 
 def place(model: nn.Module, annotate: Callable[[], None]) -> None:
@@ -72,14 +68,3 @@ def _initialise(model: nn.Module, owners: list[nn.Module]) -> None:
         )
     del kept
     runtime.sync()
-
-
-def shard_batches(nested: Any, mesh: Mesh, leading: Sequence[Sequence[Axis]]) -> None:
-    """Splits each unannotated tensor's first dimension over `leading[0]`, and a sequence over `leading[1]`."""
-    tensors = [tensor for tensor in tensors_in(nested) if tensor.device.type == "plait" and tensor.dim() > 0]
-    has_batch = any(tensor.shape[0] > 1 and tensor.dim() > 1 for tensor in tensors)
-    for tensor in tensors:
-        if isinstance(tensor, nn.Parameter) or (has_batch and tensor.shape[0] == 1):
-            continue  # positions and masks that broadcast over the batch
-        has_sequence = tensor.dim() == 3 if tensor.is_floating_point() else tensor.dim() >= 2
-        _C.shard_batch(tensor, mesh._engine, leading if has_sequence else leading[:1])

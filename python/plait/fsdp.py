@@ -1,17 +1,18 @@
 """Fully sharded data parallelism, as a wrapper."""
 
-import contextvars
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from plait import _C, _arguments, _placing
+from plait._hints import Hint
 from plait.mesh import Mesh, given_or_global
 
 _NAME = "SpmdFullyShardedDataParallel"
 _CHILD = "module."
-_inside_a_wrapper = contextvars.ContextVar("inside_a_wrapper", default=False)
+_this_thread = threading.local()
 
 
 class SpmdFullyShardedDataParallel(nn.Module):
@@ -60,7 +61,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
         def annotate() -> None:
             for parameter in module.parameters():
                 if not _C.is_annotated(parameter):
-                    _C.shard_parameter(parameter, mesh._engine, [[]] * parameter.dim(), ["fsdp"])
+                    _C.shard_parameter(parameter, mesh._engine, [[]] * parameter.dim(), ["fsdp"], None)
 
         _placing.place(module, annotate)
         wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
@@ -68,7 +69,8 @@ class SpmdFullyShardedDataParallel(nn.Module):
         self.module = module
         self.training = module.training
         self._mesh = mesh
-        self._data_axes = data_axes
+        self._rows = Hint(mesh, [data_axes])
+
         self._shard_output = shard_output
         self._load_prefix = ""
         self.register_load_state_dict_post_hook(type(self)._report_plain_keys)  # type: ignore[no-untyped-call]
@@ -76,18 +78,18 @@ class SpmdFullyShardedDataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module, with its unannotated inputs and its outputs split over the data axes."""
         # Further in, propagation knows which dimension is the batch, and that need not be the first.
-        outermost = not _inside_a_wrapper.get()
+        outermost = not getattr(_this_thread, "inside_a_wrapper", False)
         if outermost:
-            _placing.shard_batches((args, kwargs), self._mesh, [self._data_axes])
-        token = _inside_a_wrapper.set(True)
+            args, kwargs = self._rows.on_batches((args, kwargs))
+        _this_thread.inside_a_wrapper = True
         try:
             output = self.module(*args, **kwargs)
         finally:
-            _inside_a_wrapper.reset(token)
+            _this_thread.inside_a_wrapper = not outermost
         if self._shard_output is not None:
             self._shard_output(output, self._mesh)
         elif outermost:
-            _placing.shard_batches(output, self._mesh, [self._data_axes])
+            output = self._rows.on_batches(output)
         return output
 
     def __getattr__(self, name: str) -> Any:

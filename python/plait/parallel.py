@@ -1,4 +1,4 @@
-"""One call for any mix of data, context and tensor parallelism."""
+"""One call for any mix of data, context, tensor, expert and pipeline parallelism."""
 
 import difflib
 from collections.abc import Mapping
@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from plait import _C, _arguments, _placing, _tensor_parallel
+from plait import _C, _arguments, _layers, _placing, _tensor_parallel
 from plait._arguments import Axis, PartitionSpec
+from plait._hints import Hint
 from plait.mesh import Mesh
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -17,23 +18,28 @@ _Plan = dict[str, list[list[Axis]]]
 
 _REPLICATING = ("dp_replicate", "dp")
 _SHARDING = ("dp_shard", "fsdp")
-_KNOWN = (*_REPLICATING, *_SHARDING, "cp", "tp")
+_KNOWN = (*_REPLICATING, *_SHARDING, "cp", "tp", "pp")
 
 
 @dataclass
 class _ShardInputs:
-    mesh: Mesh
-    leading: list[list[Axis]]
+    hint: Hint
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        _placing.shard_batches((args, kwargs), self.mesh, self.leading)
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self.hint.on_batches((args, kwargs))
 
 
-def parallelize(model: _Model, mesh: Mesh, plan: Mapping[str, PartitionSpec] | None = None) -> _Model:
+def parallelize(
+    model: _Model, mesh: Mesh, plan: Mapping[str, PartitionSpec] | None = None, *, sequence_parallel: bool = False
+) -> _Model:
     """Moves a model to the device and shards it as the names of the mesh's axes say. Returns the model.
 
     `dp_replicate` (or `dp`) splits the batch. `dp_shard` (or `fsdp`) splits the batch and every parameter. `cp`
-    splits the sequence and every parameter. `tp` splits projections by column and by row.
+    splits the sequence and every parameter. `tp` splits projections by column and by row, and with
+    `sequence_parallel` also the sequence between them, where the norms are. `ep` splits a mixture's experts.
+
+    `pp` gives each of its slices an equal share of the layers. Microbatches whose forward and backward passes
+    follow each other, with no read or sync in between, then run in 1F1B order.
 
     `plan` maps globs of parameter names to specs, the first match winning. By default a Hugging Face model's own
     tensor-parallel plan is used, and without one, column and row pairs are derived from the model. `dp_shard` and
@@ -44,36 +50,51 @@ def parallelize(model: _Model, mesh: Mesh, plan: Mapping[str, PartitionSpec] | N
     specs = _default_plan(model, mesh) if plan is None else _read_plan(model, mesh, plan)
     planned = {axis for spec in specs.values() for entry in spec for axis in entry}
     for index, (axis, size) in enumerate(mesh.shape().items()):
-        if size > 1 and axis not in _KNOWN and not {axis, index} & planned:
+        if size == 1 or {axis, index} & planned:
+            continue
+        if axis == "ep":
+            raise ValueError("parallelize: the mesh has an axis 'ep', but the model has no experts to split.")
+        if axis not in _KNOWN:
             raise ValueError(
                 f"parallelize: nothing would use axis {axis!r} of {mesh}. Name the axes dp_replicate, dp_shard (or "
-                "fsdp), cp and tp, or use it in a plan."
+                "fsdp), cp, tp, ep and pp, or use it in a plan."
             )
     batch: list[Axis] = [name for name in names if name in _REPLICATING + _SHARDING]
     sequence: list[Axis] = [name for name in names if name == "cp"]
     sharding = [name for name in names if name in _SHARDING] + sequence
 
+    stage_count = mesh["pp"].size() if "pp" in mesh and "pp" not in planned else 1
+    splits_norms = sequence_parallel and "tp" in mesh and mesh["tp"].size() > 1
+    layers = _layers.stages_of_layers(_layers.find_layers(model), stage_count) if stage_count > 1 else {}
+    stages = _layers.stages_of_parameters(model, layers) if layers else {}
+
     def annotate() -> None:
         parameters = list(model.named_parameters(remove_duplicate=False))
-        for name, parameter in sorted(
-            parameters, key=lambda item: item[0] not in specs
-        ):  # a tied one has two names
-            if (name in specs or sharding) and not _C.is_annotated(parameter):
-                _C.shard_parameter(parameter, mesh._engine, specs.get(name, [[]] * parameter.dim()), sharding)
+        parameters.sort(key=lambda item: item[0] not in specs)  # a tied one has two names
+        for name, parameter in parameters:
+            if (name in specs or sharding or stages) and not _C.is_annotated(parameter):
+                spec = specs.get(name, [[]] * parameter.dim())
+                _C.shard_parameter(parameter, mesh._engine, spec, sharding, stages.get(parameter))
 
     _placing.place(model, annotate)
     if batch or sequence:
-        model.register_forward_pre_hook(_ShardInputs(mesh, [batch, sequence]), with_kwargs=True)
+        model.register_forward_pre_hook(_ShardInputs(Hint(mesh, [batch, sequence])), with_kwargs=True)
+    between: list[list[Axis]] = [batch, [*sequence, "tp"]] if splits_norms else []
+    for layer in _layers.find_layers(model) if layers or splits_norms else []:
+        _layers.hint_layer(layer, Hint(mesh, between, layers.get(layer)))
     return model
 
 
 def _default_plan(model: nn.Module, mesh: Mesh) -> _Plan:
     dims = _tensor_parallel.split_dims(model) if "tp" in mesh else {}
-    return {
-        name: [["tp"] if d == dims[parameter] else [] for d in range(-parameter.dim(), 0)]
-        for name, parameter in model.named_parameters()
-        if parameter in dims
-    }
+    plan: _Plan = {}
+    for name, parameter in model.named_parameters():
+        # transformers keeps a layer's experts as one parameter, whose first dimension numbers them.
+        of_experts = "ep" in mesh and "experts" in name.split(".")[-2:-1]
+        if parameter in dims or of_experts:
+            plan[name] = [["tp"] if d == dims.get(parameter) else [] for d in range(-parameter.dim(), 0)]
+            plan[name][0][:0] = ["ep"] if of_experts else []
+    return plan
 
 
 def _read_plan(model: nn.Module, mesh: Mesh, plan: Mapping[str, PartitionSpec]) -> _Plan:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/linear_op.h"
+#include "api/per_device.h"
 #include "api/placement.h"
 #include "base/message.h"
 #include "device/recorder.h"
@@ -20,6 +21,22 @@ at::Tensor annotated_both_ways(const at::Tensor& tensor, const PlacementPtr& pla
   return apply_linear(tensor, forward, [=](const at::Tensor& gradient) {
     return annotated_both_ways(gradient, placement, parameter);
   });
+}
+
+at::Tensor hinted_both_ways(const at::Tensor& tensor, const PlacementPtr& placement) {
+  const auto forward = [&](const at::Tensor& input) {
+    LayoutPtr layout = input.is_non_overlapping_and_dense()
+                           ? std::make_shared<Layout>(type_of(input), input.strides().vec())
+                           : contiguous_layout(type_of(input));
+    Recorder recorder;
+    return new_tensor(layout, recorder.constrain(recorder.read(input), placement));
+  };
+  return apply_linear(tensor, forward,
+                      [=](const at::Tensor& gradient) { return hinted_both_ways(gradient, placement); });
+}
+
+Stage stage_on(const Mesh& mesh, std::optional<int64_t> index) {
+  return index ? Stage{mesh.axes({"pp"}, "parallelize"), *index} : Stage{};
 }
 
 }  // namespace
@@ -65,7 +82,7 @@ bool has_content(const at::Tensor& tensor) {
 }
 
 void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
-                     const std::vector<AxisRef>& fsdp_axes) {
+                     const std::vector<AxisRef>& fsdp_axes, std::optional<int64_t> stage) {
   const Shape shape = tensor.sizes().vec();
   std::vector<Axes> axes = mesh.axes(spec, shape, "parallelize");
   Axes free = mesh.axes(fsdp_axes, "parallelize");
@@ -78,7 +95,22 @@ void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const Partition
     axes[dim] = axes[dim] + free;
   }
   check_on_device(tensor, "parallelize");
-  Recorder().annotate(tensor, std::make_shared<Placement>(Sharding::of_axes(shape, axes)), /*parameter=*/true);
+  Placement placement{Sharding::of_axes(shape, axes)};
+  placement.sharding.stage = stage_on(mesh, stage);
+  if (!independent(placement.sharding.axes()))
+    refuse("parallelize: 'pp' makes stages, so it cannot also be in the spec ", to_string(spec), ".");
+  Recorder().annotate(tensor, std::make_shared<Placement>(std::move(placement)), /*parameter=*/true);
+}
+
+at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading,
+                     std::optional<int64_t> stage) {
+  if (is_per_device(tensor)) return tensor;
+  leading.resize(tensor.dim());
+  Placement placement{mesh.sharding(leading, tensor.sizes().vec(), "parallelize"), {}, /*open=*/true};
+  placement.data_axes =
+      without(placement.sharding.tiled_axes(), mesh.knows("tp") ? mesh.axes({"tp"}, "parallelize") : Axes{});
+  placement.sharding.stage = stage_on(mesh, stage);
+  return hinted_both_ways(tensor, std::make_shared<Placement>(std::move(placement)));
 }
 
 void shard_batch(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading) {

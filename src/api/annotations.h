@@ -23,9 +23,14 @@ bool is_annotated(const at::Tensor& tensor);
 bool has_content(const at::Tensor& tensor);
 
 // Marks a weight with `spec`, and splits it over those of `fsdp_axes` that the spec leaves free: on its largest
-// dimension that is still whole, or if there is none, further on its largest.
+// dimension that is still whole, or if there is none, further on its largest. A `stage` is an index on `pp`.
 void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
-                     const std::vector<AxisRef>& fsdp_axes);
+                     const std::vector<AxisRef>& fsdp_axes, std::optional<int64_t> stage = std::nullopt);
+
+// Gives a new tensor which, like its gradient, has its leading dimensions split at least as `leading` says, and
+// which moves to `stage` if it is on another. All of those axes but `tp` are data axes.
+at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading,
+                     std::optional<int64_t> stage);
 // Splits the leading dimensions of data as `leading` says, unless it is annotated. What is computed may be split
 // further by propagation.
 void shard_batch(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading);

@@ -45,7 +45,7 @@ std::vector<at::Tensor> held_shards(const at::Tensor& tensor, const Sharding& sh
   return same ? shards : std::vector<at::Tensor>{};
 }
 
-// `shards` are private copies, by local device.
+// `shards` are private copies, by local device. Those of other stages are undefined.
 at::Tensor tensor_of_shards(const TensorType& type, const PlacementPtr& placement, std::vector<at::Tensor> shards) {
   const Topology& devices = topology();
   auto buffer = std::make_shared<Buffer>(type, placement, std::vector<at::Tensor>(devices.device_count()));
@@ -53,12 +53,14 @@ at::Tensor tensor_of_shards(const TensorType& type, const PlacementPtr& placemen
   auto value = std::make_shared<Lazy>(type_of(layout));
   if (devices.process_count > 1) {
     // The lineage of a replicated tensor covers its data. The replicas of a split one are compared shard by shard.
-    if (!placement->sharding.is_tiled()) value->lineage = hash_of(shards[0]);
-    for (size_t i = 0; placement->sharding.is_tiled() && i < shards.size(); ++i)
-      buffer->shard_hashes.push_back(static_cast<int64_t>(hash_of(shards[i])));
+    if (placement->sharding.is_replicated()) value->lineage = hash_of(shards[0]);
+    for (size_t i = 0; !placement->sharding.is_replicated() && i < shards.size(); ++i)
+      buffer->shard_hashes.push_back(shards[i].defined() ? static_cast<int64_t>(hash_of(shards[i])) : 0);
   }
-  for (int64_t i = 0; i < devices.local_count; ++i)
-    buffer->shards[devices.first_device() + i] = Engine::get().runtime().hardware().streams(i).upload(shards[i]);
+  for (int64_t i = 0; i < devices.local_count; ++i) {
+    if (shards[i].defined())
+      buffer->shards[devices.first_device() + i] = Engine::get().runtime().hardware().streams(i).upload(shards[i]);
+  }
   value->buffer = std::move(buffer);
   at::Tensor tensor = new_tensor(layout, std::move(value));
   Recorder().annotate(tensor, placement, /*parameter=*/false);
@@ -95,6 +97,7 @@ std::vector<LocalShard> local_shards(const at::Tensor& tensor, ShardData wanted)
   at::Tensor whole;
   std::vector<LocalShard> shards;
   for (const int64_t device : topology().local_devices()) {
+    if (!sharding.stage.has(device)) continue;
     LocalShard& shard = shards.emplace_back(at::Tensor(), local_box(sharding, tensor.sizes().vec(), device), device,
                                             replica_index(sharding, device, device_count()));
     if (wanted == ShardData::none || (wanted == ShardData::first_replicas && shard.replica_id > 0)) continue;
@@ -138,13 +141,15 @@ at::Tensor from_local_shards(const std::vector<at::Tensor>& shards, const Mesh& 
 
 void write_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>& shards) {
   const Sharding sharding = sharding_of(tensor).value_or(Sharding::replicated(tensor.dim()));
-  if (!sharding.is_tiled()) return copy(tensor, shards.at(0));
+  if (sharding.is_replicated()) return copy(tensor, shards.at(0));
   std::vector<at::Tensor> copies;
+  size_t next = 0;
   for (const int64_t device : topology().local_devices()) {
-    const at::Tensor& given = shards.at(copies.size());
-    PLAIT_ASSERT(given.sizes().equals(local_shape(sharding, tensor.sizes().vec(), device)) &&
-                 given.dtype() == tensor.dtype());
-    copies.push_back(snapshot(given));
+    at::Tensor& own = copies.emplace_back();
+    if (!sharding.stage.has(device)) continue;
+    own = snapshot(shards.at(next++));
+    PLAIT_ASSERT(own.sizes().equals(local_shape(sharding, tensor.sizes().vec(), device)) &&
+                 own.dtype() == tensor.dtype());
   }
   copy(tensor, tensor_of_shards(type_of(tensor), std::make_shared<Placement>(sharding), std::move(copies)));
 }

@@ -60,7 +60,10 @@ class LineFinder {
     const auto holds_file = [&](const std::string& folder) { return code.file.starts_with(folder); };
     if (std::ranges::any_of(libraries_, holds_file) || code.file.starts_with("<frozen "))
       code.owner = Owner::library;
-    if (std::ranges::any_of(frameworks_, holds_file)) code.owner = Owner::framework;
+    // The trainer is a user of the engine like any other.
+    const auto is_trainer = [&](const std::string& folder) { return holds_file(folder + "trainer/"); };
+    if (std::ranges::any_of(frameworks_, holds_file))
+      code.owner = std::ranges::any_of(frameworks_, is_trainer) ? Owner::user : Owner::framework;
     return code;
   }
 

@@ -88,6 +88,7 @@ void bind_tensors(py::module_& module) {
   module.def("is_annotated", released(is_annotated));
   module.def("has_content", released(has_content));
   module.def("shard_parameter", released(shard_parameter));
+  module.def("with_hint", released(with_hint));
   module.def("shard_batch", released(shard_batch));
   module.def("sharding_of", released<std::optional<Sharding>, const at::Tensor&>(sharding_of));
   py::enum_<ShardData>(module, "ShardData")

@@ -7,7 +7,9 @@
 #include "compiler/fuse.h"
 #include "compiler/overlap.h"
 #include "compiler/partition.h"
+#include "compiler/pipeline.h"
 #include "compiler/simplify.h"
+#include "compiler/stages.h"
 
 namespace plait {
 namespace {
@@ -28,7 +30,9 @@ Graph compile(Graph graph, const Target& target) {
     graph = checked("decomposed", simplify(std::move(*simpler)));
     layouts = propagate(graph);
   }
-  graph = delay_reductions(checked("partitioned", partition(graph, layouts)), target.bucket_bytes);
+  Graph program = checked("partitioned", partition(graph, layouts));
+  if (has_stages(graph)) program = checked("pipelined", interleave_microbatches(place_on_stages(program, graph)));
+  graph = delay_reductions(std::move(program), target.bucket_bytes);
   return checked("optimised", target.fuses ? fuse(std::move(graph)) : std::move(graph));
 }
 

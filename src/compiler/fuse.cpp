@@ -11,6 +11,9 @@ namespace {
 // Bounds the time to compile a long unrolled loop, and the operands that are streamed at once.
 constexpr size_t kMaxChainLength = 48;
 
+// A chain keeps its operands alive while it waits. Summed gradients must not wait for the next microbatch's.
+constexpr int kMaxKernelsWaitedFor = 8;
+
 class Fuser {
  public:
   explicit Fuser(const Graph& program)
@@ -18,7 +21,11 @@ class Fuser {
         users_(users_of(program)),
         is_output_(output_flags(program)),
         chain_of_(program.values.size(), -1) {
-    for (const Node& node : program.nodes) fusible_.push_back(fusible(program, node));
+    for (const Node& node : program.nodes) {
+      const bool is_kernel = !fusible_.emplace_back(fusible(program, node)) &&
+                             node.call->op.starts_with("aten::") && !node.call->pointwise;
+      kernels_before_.push_back(kernels_before_.back() + (is_kernel ? 1 : 0));
+    }
   }
 
   std::vector<Node> run() {
@@ -41,7 +48,8 @@ class Fuser {
     const Value& a = program_.values[domain(member)];
     const Value& b = program_.values[domain(user)];
     const auto [narrow, wide] = std::minmax(a.type.shape.back(), b.type.shape.back());
-    return (narrow == wide || wide <= kMaxRowWidth) && a.type.rank() == b.type.rank() &&
+    return stage_of(program_, node(member)) == stage_of(program_, node(user)) &&
+           (narrow == wide || wide <= kMaxRowWidth) && a.type.rank() == b.type.rank() &&
            std::equal(a.type.shape.begin(), a.type.shape.end() - 1, b.type.shape.begin()) &&
            std::equal(a.sharding.dims.begin(), a.sharding.dims.end() - 1, b.sharding.dims.begin());
   }
@@ -87,7 +95,7 @@ class Fuser {
       const auto user = std::ranges::upper_bound(users, after);
       if (user != users.end()) next = std::min(next, {*user, can_follow(member, *user)});
     }
-    return next.second;
+    return next.second && kernels_before_[next.first] - kernels_before_[after] <= kMaxKernelsWaitedFor;
   }
 
   void emit(int chain) {
@@ -119,6 +127,8 @@ class Fuser {
   const std::vector<std::vector<int>> users_;
   std::vector<bool> is_output_;
   std::vector<std::optional<Fusible>> fusible_;
+  // By node: the earlier ones that do more than pointwise work.
+  std::vector<int> kernels_before_{0};
   // The nodes that are held back, in order. No chain reads the result of another.
   std::vector<std::vector<int>> chains_;
   // By value; -1 if it is not held back.

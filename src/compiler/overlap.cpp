@@ -36,9 +36,7 @@ Graph delay_reductions(Graph program, int64_t bucket_bytes) {
   }
   Shape order = iota(count);
   std::ranges::stable_sort(order, {}, [&](int64_t n) { return place[n]; });
-  std::vector<Node> nodes;
-  for (const int64_t n : order) nodes.push_back(std::move(program.nodes[n]));
-  program.nodes = std::move(nodes);
+  reorder(program, order);
   return program;
 }
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "compiler/op.h"
 #include "compiler/reshard.h"
+#include "compiler/stages.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -19,7 +21,14 @@ class Partitioner {
         layouts_(layouts),
         users_(users_of(graph)),
         is_output_(output_flags(graph)),
-        copies_(graph.values.size()) {}
+        has_stages_(has_stages(graph)),
+        weight_(weight_flags(graph)),
+        producers_(graph.values.size()),
+        copies_(graph.values.size()) {
+    for (const Value& value : graph.values) {
+      if (value.placement) data_axes_ = data_axes_ + without(value.placement->data_axes, data_axes_);
+    }
+  }
 
   Graph run() {
     for (const ValueId input : graph_.inputs) out_.inputs.push_back(define(input, input_sharding(input)));
@@ -71,7 +80,7 @@ class Partitioner {
   // Data on the host can be laid out as its users like, at no cost.
   Sharding input_sharding(ValueId input) const {
     const Value& value = graph_.values[input];
-    if (value.placement) return value.placement->sharding;
+    if (value.placement) return value.placement->sharding.reduced();
     return common_need(input).value_or(Sharding::replicated(value.type.rank()));
   }
 
@@ -113,32 +122,59 @@ class Partitioner {
       return source->id;
     }
     source = std::ranges::find_if(copies, [&](const Copy& c) { return refines(needed, sharding(c.id), shape); });
-    const ValueId made = reshard(value, source != copies.end() ? source->id : home(value), needed);
+    const ValueId made = source != copies.end() ? reshard(value, source->id, needed) : bring(value, needed);
     copies.push_back({made, at_});
     return made;
   }
 
-  // Whether a pending sum should wait for the value's one user, which may add it to others.
+  // A backward product takes both a gradient and its transpose. Moving the one that is not transposed serves both.
+  ValueId bring(ValueId value, const Sharding& needed) {
+    const Node* permute = producers_[value];
+    if (permute == nullptr || !permute->is(ops::kPermute) || weight_[value] ||
+        users_[permute->operands[0]].size() == 1)
+      return reshard(value, home(value), needed);
+    Sharding before = needed;
+    const Shape dims = Op(graph_, *permute).integers("dims");
+    for (size_t d = 0; d < dims.size(); ++d) before.dims[dims[d]] = needed.dims[d];
+    Node again = *permute;
+    again.operands = {obtain(permute->operands[0], before)};
+    again.results = {add_value(value, needed)};
+    return out_.nodes.emplace_back(std::move(again)).results[0];
+  }
+
+  // Whether a pending sum should wait for the value's one user, which may add it to others. If that user would have
+  // it scattered, the wait holds more memory, and so must be short.
   bool may_stay_pending(ValueId value) const {
     if (is_output_[value] || users_[value].size() != 1) return false;
     const int user = users_[value][0];
     const OpLayout& layout = layouts_.ops[user];
     const Sharding& made = sharding(home(value));
-    return layout.rule && layout.rule->linear && made.reduction == Reduction::sum &&
-           independent(made.pending, layout.axes) &&
+    const bool can_wait = independent(made.pending, layout.axes) ||
+                          (user - at_ <= kReuseWindow && independent(made.pending, data_axes_));
+    return layout.rule && layout.rule->linear && made.reduction == Reduction::sum && can_wait &&
            graph_.type(graph_.nodes[user].results[0]).bytes() <= graph_.type(value).bytes();
   }
 
-  // The pending sum that passes through the current node: one that all its operands have.
-  Axes carried_sum(const std::vector<Sharding>& needs) const {
-    const std::vector<ValueId>& operands = graph_.nodes[at_].operands;
-    if (operands.empty()) return {};
-    const Axes& pending = sharding(home(operands[0])).pending;
-    for (size_t i = 0; i < operands.size(); ++i) {
-      const Sharding& held = sharding(home(operands[i]));
-      if (held.pending != pending || held.dims != needs[i].dims) return {};
+  // If all the current node's operands have one pending sum, and it can pass through: the shardings of the results.
+  std::optional<std::vector<Sharding>> carried_sum() const {
+    const Node& node = graph_.nodes[at_];
+    const OpLayout& layout = layouts_.ops[at_];
+    if (node.operands.empty() || sharding(home(node.operands[0])).pending.empty()) return std::nullopt;
+    const Axes& pending = sharding(home(node.operands[0])).pending;
+    OpLayout unscattered{layout.rule, {}, {}};
+    for (const Tiling& tiling : layout.tilings) unscattered.tilings.push_back(without(tiling, pending));
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const Sharding& held = sharding(home(node.operands[i]));
+      if (held.pending != pending ||
+          held.dims != layout.rule->sharding_of(layout.rule->dims[i], unscattered.tilings).dims)
+        return std::nullopt;
     }
-    return pending;
+    std::vector<Sharding> results;
+    for (int r = 0; r < std::ssize(node.results); ++r) {
+      Sharding& made = results.emplace_back(unscattered.result_sharding(graph_, node, r));
+      made.pending = as_set(made.pending + pending);
+    }
+    return results;
   }
 
   static CallPtr local_call(const CallPtr& call, const OpLayout& layout) {
@@ -159,6 +195,24 @@ class Partitioner {
            is_parameter(node.operands[0]) && graph_.type(node.operands[0]) == graph_.type(node.results[0]);
   }
 
+  void add_constraint(const Node& source, ValueId tiled) {
+    const ValueId result = source.results[0];
+    if (!has_stages_) {
+      copies_[result] = {{tiled, at_}};
+      return;
+    }
+    // An annotation on an activation says nothing of stages, unless the tensor outlives the graph.
+    const Value& value = graph_.values[result];
+    const Stage& stage = value.placement->sharding.stage;
+    const bool exact = !value.placement->open && (!stage.is_everywhere() || value.parameter || is_output_[result]);
+    out_.nodes.push_back({std::make_shared<Call>(stage_constraint(stage, exact)),
+                          {tiled},
+                          {define(result, sharding(tiled))},
+                          0,
+                          source.origin,
+                          source.location});
+  }
+
   void add_node() {
     const Node& source = graph_.nodes[at_];
     const OpLayout& layout = layouts_.ops[at_];
@@ -166,27 +220,24 @@ class Partitioner {
     for (int i = 0; i < std::ssize(source.operands); ++i)
       needs.push_back(layouts_.operand_sharding(graph_, at_, i));
     if (source.is(ops::kConstrain)) {
-      const ValueId constrained = obtain(source.operands[0], needs[0]);
-      copies_[source.results[0]] = {{constrained, at_}};
-      return;
+      return add_constraint(source, obtain(source.operands[0], needs[0]));
     }
 
     Node node{local_call(source.call, layout), {}, {}, source.first_scalar, source.origin, source.location};
     node.may_fail = !layout.rule || layout.rule->may_fail;
     node.updates_parameter = updates_parameter(source);
-    const Axes carried = carried_sum(needs);
+    const std::optional<std::vector<Sharding>> carried = carried_sum();
     for (size_t i = 0; i < needs.size(); ++i) {
       const ValueId operand = source.operands[i];
       node.gathered |= !layout.rule && !source.is(ops::kToPerDevice) && sharding(home(operand)).is_tiled();
-      node.operands.push_back(carried.empty() ? obtain(operand, needs[i]) : home(operand));
+      node.operands.push_back(carried ? home(operand) : obtain(operand, needs[i]));
     }
     for (int r = 0; r < std::ssize(source.results); ++r) {
-      Sharding made = layouts_.result_sharding(graph_, at_, r);
-      made.pending = as_set(made.pending + carried);
-      node.results.push_back(define(source.results[r], std::move(made)));
+      node.results.push_back(
+          define(source.results[r], carried ? (*carried)[r] : layouts_.result_sharding(graph_, at_, r)));
+      producers_[source.results[r]] = &source;
     }
-    out_.nodes.push_back(std::move(node));
-
+    layout.splits(Split::by_lowering) ? layout.rule->lower(out_, node) : out_.nodes.push_back(std::move(node));
     // A reduction that cannot wait is done at once, so that an unreduced gradient does not outlive its layer.
     for (const ValueId result : source.results) {
       const bool used = is_output_[result] || !users_[result].empty();
@@ -197,7 +248,12 @@ class Partitioner {
   const Graph& graph_;
   const Layouts& layouts_;
   const std::vector<std::vector<int>> users_;
-  std::vector<bool> is_output_;
+  const std::vector<bool> is_output_;
+  const bool has_stages_;
+  const std::vector<bool> weight_;
+  std::vector<const Node*> producers_;
+  // Those of any placement.
+  Axes data_axes_;
   // For each value of the source graph, the values of the program that hold it.
   std::vector<std::vector<Copy>> copies_;
   Graph out_;

@@ -15,13 +15,13 @@ class Propagator {
   explicit Propagator(const Graph& graph)
       : graph_(graph),
         neighbours_(users_of(graph)),
-        weight_(graph.values.size()),
+        weight_(weight_flags(graph)),
         constant_(graph.values.size()),
         dirty_(graph.nodes.size()) {
     for (const Value& value : graph.values) out_.values.push_back(Sharding::replicated(value.type.rank()));
     for (const ValueId id : graph.inputs) {
       const Value& input = graph.values[id];
-      weight_[id] = input.parameter;
+
       constant_[id] = !input.parameter && !(input.placement && input.placement->sharding.is_tiled());
     }
     for (int n = 0; n < std::ssize(graph.nodes); ++n) add_node(n);
@@ -51,15 +51,12 @@ class Propagator {
 
   void add_node(int n) {
     const Node& node = graph_.nodes[n];
-    const auto all_are = [&](const std::vector<bool>& kind) {
-      return std::ranges::all_of(node.operands, [&](ValueId id) { return kind[id]; });
-    };
-    const bool of_weights = !node.operands.empty() && all_are(weight_);
-    const bool of_constants = all_are(constant_);
+    const bool of_constants =
+        std::ranges::all_of(node.operands, [&](ValueId id) { return static_cast<bool>(constant_[id]); });
     bool per_device = node.is(ops::kFromPerDevice);
     for (const ValueId result : node.results) {
       neighbours_[result].push_back(n);
-      weight_[result] = of_weights || graph_.values[result].parameter;
+
       constant_[result] = of_constants && !graph_.values[result].placement;
       per_device |= graph_.values[result].per_device;
     }
@@ -179,8 +176,9 @@ class Propagator {
   static bool extend_label(OpLayout& layout, int label, const Tiling& wanted) {
     const Label& about = layout.rule->labels[label];
     if (about.split == Split::never) return false;
+    const bool needs_one_range = about.split == Split::by_offset || about.split == Split::by_lowering;
     auto tiling = further(layout.tilings[label], wanted, about.size, layout.axes);
-    if (!tiling || (about.split == Split::by_offset && tiling->size() > 1)) return false;
+    if (!tiling || (needs_one_range && tiling->size() > 1)) return false;
     layout.tilings[label] = std::move(*tiling);
     layout.axes.clear();
     for (const Tiling& each : layout.tilings) layout.axes = std::move(layout.axes) + axes_of(each);
@@ -233,9 +231,8 @@ class Propagator {
   Layouts out_;
   // For each value, its users and its producer.
   std::vector<std::vector<int>> neighbours_;
-  // Whether a value is a parameter, or is made of parameters alone.
-  std::vector<bool> weight_;
-  // Whether it comes from no parameter and nothing that is split, as masks and positions do.
+  const std::vector<bool> weight_;
+  // Whether a value comes from no parameter and nothing that is split, as masks and positions do.
   std::vector<bool> constant_;
   std::vector<bool> dirty_;
   std::vector<std::vector<int>> slot_orders_;
@@ -267,13 +264,17 @@ Sharding Layouts::result_sharding(const Graph& graph, int node, int result) cons
   if (op.is(ops::kFromPerDevice)) return graph.values[id].placement->sharding;
   const OpLayout& layout = ops[node];
   if (!layout.rule) return Sharding::replicated(graph.type(id).rank());
-  const int slot = static_cast<int>(op.operands.size()) + result;
-  Sharding sharding = layout.rule->sharding_of(layout.rule->dims[slot], layout.tilings);
-  if (graph.type(id).bytes() == 0) return sharding;
-  for (int label = 0; label < std::ssize(layout.tilings); ++label) {
-    if (layout.tilings[label].empty() || layout.rule->has_label(slot, label)) continue;
-    sharding.pending = as_set(sharding.pending + axes_of(layout.tilings[label]));
-    sharding.reduction = layout.rule->reduction;
+  return layout.result_sharding(graph, op, result);
+}
+
+Sharding OpLayout::result_sharding(const Graph& graph, const Node& node, int result) const {
+  const int slot = static_cast<int>(node.operands.size()) + result;
+  Sharding sharding = rule->sharding_of(rule->dims[slot], tilings);
+  if (graph.type(node.results[result]).bytes() == 0) return sharding;
+  for (int label = 0; label < std::ssize(tilings); ++label) {
+    if (tilings[label].empty() || rule->has_label(slot, label)) continue;
+    sharding.pending = as_set(sharding.pending + axes_of(tilings[label]));
+    sharding.reduction = rule->reduction;
   }
   return sharding;
 }

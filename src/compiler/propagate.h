@@ -22,6 +22,8 @@ struct OpLayout {
   Axes axes;
 
   bool splits(Split kind) const;
+  // For a node that has a rule.
+  Sharding result_sharding(const Graph& graph, const Node& node, int result) const;
 };
 
 struct Layouts {

@@ -23,6 +23,8 @@ enum class Split : uint8_t {
   by_offset,
   // The op must first be rewritten as simpler ones.
   by_decomposing,
+  // The devices must talk within the op, so it becomes several nodes after partitioning. Shards are single ranges.
+  by_lowering,
   never,
 };
 
@@ -51,6 +53,8 @@ struct Rule {
   bool linear = false;
   // The op checks its data, such as indices.
   bool may_fail = false;
+  // For `Split::by_lowering`: appends what stands for the node to a partitioned program.
+  void (*lower)(Graph& program, const Node& node) = nullptr;
 
   // Starts with nothing that can be split.
   explicit Rule(const Op& op);

@@ -180,7 +180,7 @@ void Agreement::keep(const std::vector<LazyPtr>& values) {
   std::erase_if(buffers_, [](const auto& entry) { return entry.second.expired(); });
   for (const LazyPtr& value : values) {
     const BufferPtr& buffer = value->buffer;
-    if (!buffer || buffer->number != 0 || !buffer->placement->sharding.is_tiled()) continue;
+    if (!buffer || buffer->number != 0 || buffer->placement->sharding.is_replicated()) continue;
     buffer->number = ++last_number_;
     buffers_[buffer->number] = buffer;
     kept_.push_back({value, buffer});

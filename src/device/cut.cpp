@@ -19,11 +19,30 @@ bool has_shared_part(const Entry& entry) {
   const auto is_shared = [&](const LazyPtr& value) {
     return is_split(value) || (value->is_pending() && value->shared);
   };
-  return std::ranges::any_of(entry.operands, is_shared) || std::ranges::any_of(entry.results, is_split);
+  return std::ranges::any_of(entry.operands, is_shared) || std::ranges::any_of(entry.results, is_split) ||
+         (entry.recipe->body && entry.recipe->body->constrains);
 }
 
-Value describe(const Lazy& value, const PlacementPtr& placement) {
-  return {*value.type, placement, value.parameter, value.per_device};
+// Completes `node` from the recipe, or puts the recipe's body in its place. Gives the results.
+std::vector<ValueId> add_nodes(Graph& graph, const Recipe& recipe, Node node) {
+  if (!recipe.body) {
+    const auto is_per_device = [&](ValueId id) { return graph.values[id].per_device; };
+    const bool per_device = recipe.per_device.value_or(std::ranges::any_of(node.operands, is_per_device));
+    node.call = recipe.call;
+    for (const LayoutPtr& result : recipe.results)
+      node.results.push_back(graph.add_value({result->type, recipe.placement, recipe.parameter, per_device}));
+    return graph.nodes.emplace_back(std::move(node)).results;
+  }
+  std::vector<ValueId> values = std::exchange(node.operands, {});
+  for (const Body::Step& step : recipe.body->steps) {
+    Node inner = node;
+    inner.first_scalar += step.first_scalar;
+    for (const int operand : step.operands) inner.operands.push_back(values[operand]);
+    for (const ValueId result : add_nodes(graph, *step.recipe, std::move(inner))) values.push_back(result);
+  }
+  std::vector<ValueId> results;
+  for (const int result : recipe.body->results) results.push_back(values[result]);
+  return results;
 }
 
 }  // namespace
@@ -124,23 +143,23 @@ void Cut::number_values(const Lineages& also) {
 
 Graph Cut::graph() const {
   Graph graph;
+  // By the ids of the lazy values.
+  std::vector<ValueId> ids;
   int scalar_count = 0;
-  for (const Entry* entry : running_) {
-    Node node{entry->recipe->call, {}, {}, scalar_count, static_cast<int>(graph.nodes.size()), entry->location};
-    scalar_count += static_cast<int>(entry->scalars.size());
-    for (const LazyPtr& operand : entry->operands) {
-      if (operand->id == std::ssize(graph.values)) graph.add_input(describe(*operand, operand->known_placement()));
-      node.operands.push_back(operand->id);
+  for (int origin = 0; origin < std::ssize(running_); ++origin) {
+    const Entry& entry = *running_[origin];
+    std::vector<ValueId> operands;
+    for (const LazyPtr& operand : entry.operands) {
+      if (operand->id == std::ssize(ids))
+        ids.push_back(
+            graph.add_input({*operand->type, operand->known_placement(), operand->parameter, operand->per_device}));
+      operands.push_back(ids[operand->id]);
     }
-    for (const LazyPtr& result : entry->results) {
-      // Only the key's facts may reach the graph.
-      Value value = describe(*result, entry->recipe->placement);
-      value.parameter = entry->recipe->parameter;
-      node.results.push_back(graph.add_value(std::move(value)));
-    }
-    graph.nodes.push_back(std::move(node));
+    const Node node{nullptr, std::move(operands), {}, scalar_count, origin, entry.location};
+    for (const ValueId result : add_nodes(graph, *entry.recipe, node)) ids.push_back(result);
+    scalar_count += static_cast<int>(entry.scalars.size());
   }
-  for (const LazyPtr& output : outputs_) graph.outputs.push_back(output->id);
+  for (const LazyPtr& output : outputs_) graph.outputs.push_back(ids[output->id]);
   return graph;
 }
 

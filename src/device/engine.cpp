@@ -10,6 +10,7 @@ namespace plait {
 namespace {
 
 constexpr int64_t kMaxPartialCuts = 64;
+constexpr const char* kCannotRun = "plait: a value is needed here, but the ops are only being recorded.";
 
 // Never destroyed: tensors, and autograd's threads, outlive static destructors.
 std::atomic<Engine*> engine{nullptr};
@@ -78,6 +79,7 @@ std::vector<std::pair<at::Tensor, at::Tensor>> Engine::parameters_with_gradients
 }
 
 void Engine::sync() {
+  TORCH_CHECK(diverted_ == nullptr, kCannotRun);
   const auto pairs = parameters_with_gradients();
   Recorder recorder;
   raise_if_failed();
@@ -112,6 +114,7 @@ bool Engine::runs_only_ancestors(const Lazy& value, const Cell& cell) {
 }
 
 void Engine::materialize(const at::Tensor& tensor) {
+  TORCH_CHECK(diverted_ == nullptr, kCannotRun);
   std::unique_lock lock(mutex_);
   raise_if_failed();
   const LazyPtr& value = cell_of(tensor).content().value;
@@ -200,6 +203,7 @@ void Engine::cut_if_due(c10::ArrayRef<c10::IValue> arguments) {
     const Cell& cell = cell_of(argument.toTensor());
     return cell.written_in == epoch_ && cell.parameter;
   };
+  if (diverted_ != nullptr) return;
   if (too_long_ || (c10::GradMode::is_enabled() && std::ranges::any_of(arguments, is_updated_weight))) sync();
 }
 

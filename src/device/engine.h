@@ -46,6 +46,18 @@ class Engine {
   RecipePtr find_recipe(const Key& key);
   void count_gathered(const std::string& op);
 
+  // While it lives, this thread's ops go to another tape, and whatever would run them throws.
+  class Diversion {
+   public:
+    explicit Diversion(Tape& tape) : outer_(std::exchange(diverted_, &tape)) {}
+    ~Diversion() { diverted_ = outer_; }
+    Diversion(const Diversion&) = delete;
+    Diversion& operator=(const Diversion&) = delete;
+
+   private:
+    Tape* outer_;
+  };
+
   // Says which line of the user's code is running on this thread.
   Location (*locate)() = [] { return Location::unknown; };
 
@@ -57,6 +69,7 @@ class Engine {
 
   std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
   // These need the mutex.
+  Tape& current_tape() { return diverted_ != nullptr ? *diverted_ : tape_; }
   bool runs_only_ancestors(const Lazy& value, const Cell& cell);
   void launch(const Lazy* target);
   void launch(const Lazy* target, Cut::Scope scope);
@@ -70,6 +83,7 @@ class Engine {
   RecipeCache recipes_;
   ViewPlanner views_{recipes_};
   Tape tape_;
+  static inline thread_local Tape* diverted_ = nullptr;
   uint64_t serial_ = 0;
   // Counts the full cuts.
   std::atomic<uint64_t> epoch_{1};

@@ -19,10 +19,13 @@ void drop_cell(void* cell) {
   if (!in_forked_child()) c10::intrusive_ptr<Cell>::reclaim(static_cast<Cell*>(cell));
 }
 
-at::Tensor tensor_over(c10::intrusive_ptr<Cell> cell, size_t bytes, c10::IntArrayRef sizes,
-                       c10::IntArrayRef strides, c10::ScalarType dtype) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, allocate_cell(bytes, std::move(cell)),
-                       c10::GetAllocator(c10::kPrivateUse1), /*resizable=*/true);
+c10::Storage storage_over(c10::intrusive_ptr<Cell> cell, size_t bytes) {
+  return {c10::Storage::use_byte_size_t(), bytes, allocate_cell(bytes, std::move(cell)),
+          c10::GetAllocator(c10::kPrivateUse1), /*resizable=*/true};
+}
+
+at::Tensor tensor_over(c10::Storage storage, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                       c10::ScalarType dtype) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
@@ -99,17 +102,21 @@ c10::DataPtr allocate_cell(size_t bytes, c10::intrusive_ptr<Cell> cell) {
   return {data, cell.release(), &drop_cell, {c10::kPrivateUse1, 0}};
 }
 
-at::Tensor new_tensor(const LayoutPtr& layout, LazyPtr value) {
+c10::Storage new_storage(const LayoutPtr& layout, LazyPtr value) {
   auto cell = c10::make_intrusive<Cell>();
   cell->set({std::move(value), layout, nullptr});
+  return storage_over(std::move(cell), layout->type.bytes());
+}
+
+at::Tensor new_tensor(const LayoutPtr& layout, LazyPtr value) {
   const TensorType& type = layout->type;
-  return tensor_over(std::move(cell), type.bytes(), type.shape, layout->strides, to_torch(type.dtype));
+  return tensor_over(new_storage(layout, std::move(value)), type.shape, layout->strides, to_torch(type.dtype));
 }
 
 at::Tensor new_empty_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) {
   at::detail::check_size_nonnegative(sizes);
   const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
-  at::Tensor tensor = tensor_over(c10::make_intrusive<Cell>(), bytes, sizes, strides, dtype);
+  at::Tensor tensor = tensor_over(storage_over(c10::make_intrusive<Cell>(), bytes), sizes, strides, dtype);
   cell_of(tensor).set({nullptr, covering_layout(tensor), nullptr});
   return tensor;
 }

@@ -117,6 +117,7 @@ inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()
 // Gives each storage a cell, and a range of addresses that is its own but is never dereferenced.
 c10::DataPtr allocate_cell(size_t bytes, c10::intrusive_ptr<Cell> cell = c10::make_intrusive<Cell>());
 
+c10::Storage new_storage(const LayoutPtr& layout, LazyPtr value);
 // A tensor that is the whole of a new storage.
 at::Tensor new_tensor(const LayoutPtr& layout, LazyPtr value);
 // The same with any strides, and no content.

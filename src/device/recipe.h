@@ -13,6 +13,23 @@
 
 namespace plait {
 
+struct Recipe;
+
+// Many ops that are recorded as one (see capture.h). Its values are numbered: the entry's operands, and then each
+// step's results.
+struct Body {
+  struct Step {
+    std::shared_ptr<const Recipe> recipe;
+    std::vector<int> operands;
+    // Among the entry's.
+    int first_scalar = 0;
+  };
+  std::vector<Step> steps;
+  std::vector<int> results;
+  // Whether a step has a placement.
+  bool constrains = false;
+};
+
 struct Recipe {
   // A hash that stands for the call and all its types in the key of a graph. It is the same in every process.
   int64_t id = 0;
@@ -31,6 +48,8 @@ struct Recipe {
 
   // For an ATen op: how many results each of its returns has (-1 for a single tensor).
   std::vector<int> return_lengths;
+  // If there is one, the call is only a name.
+  std::shared_ptr<const Body> body;
 };
 
 using RecipePtr = std::shared_ptr<const Recipe>;

@@ -78,7 +78,7 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
     result.per_device = recipe->per_device.value_or(per_device);
     if (recipe->keeps_elements) result.extremes = operands[0]->extremes;
   }
-  std::vector<Entry>& entries = engine_.tape_.entries;
+  std::vector<Entry>& entries = engine_.current_tape().entries;
   engine_.uses_parameters_ |= from_parameter || recipe->parameter;
   if (entries.size() >= (engine_.uses_parameters_ ? kMaxEntries : kMaxEntriesWithoutParameters) ||
       engine_.uploaded_bytes_ > kMaxUploadedBytes)
@@ -177,7 +177,7 @@ void Recorder::note_parameter(const at::Tensor& tensor, Cell& cell) {
   if (content.annotation) engine_.parameters_.emplace_back(base.getIntrusivePtr(), weak_reference(cell));
 }
 
-LazyPtr Recorder::read_storage(const at::Tensor& tensor) {
+const LazyPtr& Recorder::read_whole(const at::Tensor& tensor) {
   const Content& content = settled_content(tensor);
   Cell& cell = cell_of(tensor);
   if (tensor.requires_grad()) {
@@ -185,6 +185,13 @@ LazyPtr Recorder::read_storage(const at::Tensor& tensor) {
     content.value->from_parameter = true;
   }
   content.value->parameter |= cell.parameter;
+  return content.value;
+}
+
+LazyPtr Recorder::read_storage(const at::Tensor& tensor) {
+  read_whole(tensor);
+  Cell& cell = cell_of(tensor);
+  const Content& content = cell.content();
   if (has_layout(tensor, *content.layout)) return content.value;
   // Bytes that were uploaded without a type, as by torch.load, get one before they reach the devices.
   if (content.value->host.defined() && !content.annotation && content.layout->type.dtype == DType::uint8 &&
@@ -224,7 +231,7 @@ void Recorder::store(Cell& cell, LazyPtr value) {
                     "gradient, pass the parameter through shard_map or enable_manual_sharding before using it.");
   if (before.annotation) value = constrain(std::move(value), before.annotation, cell.parameter);
   if (before.value) {
-    engine_.tape_.writes.push_back({weak_reference(cell), before, engine_.serial_});
+    engine_.current_tape().writes.push_back({weak_reference(cell), before, engine_.serial_});
     if (value->host.defined() && !cell.parameter) engine_.uploaded_bytes_ += value->type->bytes();
     if (engine_.tape_.writes.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) {
       engine_.too_long_ = true;

@@ -24,6 +24,9 @@ class Recorder {
   // The same with one element for those that the tensor repeats, which only a fill may do.
   void write_distinct(const at::Tensor& tensor, LazyPtr value);
 
+  // The value of the tensor's storage, in the storage's layout.
+  const LazyPtr& read_whole(const at::Tensor& tensor);
+
   // The whole of a computed value, on the host. It must not be written to.
   at::Tensor assemble(const Buffer& buffer);
 

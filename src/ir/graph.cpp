@@ -1,5 +1,7 @@
 #include "ir/graph.h"
 
+#include <algorithm>
+
 namespace plait {
 
 void append_key(Key& key, const Placement& placement) {
@@ -19,6 +21,28 @@ std::vector<bool> output_flags(const Graph& graph) {
   std::vector<bool> flags(graph.values.size());
   for (const ValueId output : graph.outputs) flags[output] = true;
   return flags;
+}
+
+std::vector<bool> weight_flags(const Graph& graph) {
+  std::vector<bool> flags(graph.values.size());
+  for (const ValueId input : graph.inputs) flags[input] = graph.values[input].parameter;
+  for (const Node& node : graph.nodes) {
+    const bool of_weights = !node.operands.empty() && std::ranges::all_of(node.operands, [&](ValueId id) {
+      return static_cast<bool>(flags[id]);
+    });
+    for (const ValueId result : node.results) flags[result] = of_weights || graph.values[result].parameter;
+  }
+  return flags;
+}
+
+const Stage& stage_of(const Graph& program, const Node& node) {
+  return program.values[node.results.empty() ? node.operands.at(0) : node.results[0]].sharding.stage;
+}
+
+void reorder(Graph& graph, const Shape& order) {
+  std::vector<Node> nodes;
+  for (const int64_t n : order) nodes.push_back(std::move(graph.nodes[n]));
+  graph.nodes = std::move(nodes);
 }
 
 std::vector<std::vector<int>> users_of(const Graph& graph) {

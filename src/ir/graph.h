@@ -74,6 +74,13 @@ std::vector<std::vector<int>> users_of(const Graph& graph);
 // For each value, whether the graph returns it.
 std::vector<bool> output_flags(const Graph& graph);
 
+// For each value, whether it is a parameter, or is made of parameters alone.
+std::vector<bool> weight_flags(const Graph& graph);
+// The devices that run a node of a partitioned program.
+const Stage& stage_of(const Graph& program, const Node& node);
+// `order` lists the nodes by their present places.
+void reorder(Graph& graph, const Shape& order);
+
 // One line a node, such as "%2: f32[4, 8] = aten::mm(%0, %1)". A partitioned graph shows its shardings.
 std::string to_string(const Graph& graph);
 std::string to_string(const Graph& graph, const Node& node);

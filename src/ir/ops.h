@@ -36,6 +36,15 @@ inline constexpr const char* kConstrain = "plait::constrain";
 // (self, kind): made by the partitioner, between the shardings of its operand and its result.
 inline constexpr const char* kReshard = "plait::reshard";
 
+// (self, kind, dim): each device takes the shard of the one before it along that dimension, round a ring.
+inline constexpr const char* kRotate = "plait::rotate";
+// (key, value) and (self): a ring's block, and back. Then (query, block, step, dealt, is_causal, scale, ...) for
+// each step. See compiler/rules/ring.cpp.
+inline constexpr const char* kPackBlock = "plait::pack_block";
+inline constexpr const char* kUnpackBlock = "plait::unpack_block";
+inline constexpr const char* kRingAttention = "plait::ring_attention";
+inline constexpr const char* kRingAttentionBackward = "plait::ring_attention_backward";
+
 // (self, size) and (self): each device's shard as a per-device value, and back. Both keep the buffers as they
 // are. The sharding is that of `size`, and the result's placement.
 inline constexpr const char* kToPerDevice = "plait::to_per_device";
@@ -46,6 +55,9 @@ inline constexpr const char* kGroupExchange = "plait::group_exchange";
 inline constexpr const char* kSendTo = "plait::send_to";
 // (values): a per-device integer.
 inline constexpr const char* kDeviceConstant = "plait::device_constant";
+
+// Such an op has a `kind`.
+bool is_collective(const Call& call);
 
 Call permute(const Shape& dims);
 // An op whose only argument is `self`.

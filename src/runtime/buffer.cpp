@@ -11,7 +11,8 @@ at::Tensor Buffer::assemble(int64_t device, const std::function<at::Tensor(int64
   at::Tensor whole = empty_on(c10::kCPU, type.shape, to_torch(type.dtype));
   for (const Piece& piece : reshard_pieces(type.shape, sharding, Sharding::replicated(type.rank()), device)) {
     const int64_t holder = piece.peers[0];
-    target_part(whole, piece).copy_(source_part(shards[holder].defined() ? shards[holder] : fetch(holder), piece));
+    reduce_into(target_part(whole, piece),
+                source_part(shards[holder].defined() ? shards[holder] : fetch(holder), piece));
   }
   return whole;
 }

@@ -16,6 +16,12 @@ std::vector<Piece> pieces_for(const Graph& program, const Node& node, int64_t de
   if (node.is(ops::kReshard)) {
     return reshard_pieces(shape, source.sharding, program.values[node.results[0]].sharding, device);
   }
+  if (node.is(ops::kRotate)) {
+    const Axes ring = axes_of(source.sharding.dims[op.integer("dim")]);
+    const int64_t before = (tile_index(ring, device) + tile_count(ring) - 1) % tile_count(ring);
+    if (!source.sharding.stage.has(device)) return {};
+    return {whole_piece(local_shape(source.sharding, shape, device), with_tile_index(ring, device, before))};
+  }
   if (node.is(ops::kSendTo)) {
     const int64_t peer = op.integers("sources")[device];
     return peer < 0 ? std::vector<Piece>{} : std::vector{whole_piece(shape, peer)};
@@ -30,7 +36,7 @@ std::vector<Piece> pieces_for(const Graph& program, const Node& node, int64_t de
 }  // namespace
 
 std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node, const Topology& topology) {
-  if (!node.is(ops::kReshard) && !node.is(ops::kGroupExchange) && !node.is(ops::kSendTo)) return std::nullopt;
+  if (!ops::is_collective(*node.call)) return std::nullopt;
   const Op op(program, node);
   const Value& source = program.values[node.operands[0]];
   ExchangePlan plan{

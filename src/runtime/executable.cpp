@@ -19,7 +19,8 @@ bool has_empty_tile(const Value& value, int64_t device) {
 }
 
 Step::Local localize(const Graph& program, const Node& node, int64_t device) {
-  Step::Local local;
+  Step::Local local{.absent = !stage_of(program, node).has(device)};
+  if (local.absent) return local;
   for (const ValueId id : node.operands) local.idle |= has_empty_tile(program.values[id], device);
   for (const ValueId id : node.results) {
     const Value& result = program.values[id];
@@ -58,18 +59,23 @@ class ExchangePlanner {
 
 void schedule_offers(const Graph& program, std::vector<Step>& steps, int64_t bucket_bytes) {
   std::vector<int> ready_at(program.values.size());
+  // The stage that gives must not go on to other work first.
+  const auto changes_stage = [&](int n) {
+    return stage_of(program, program.nodes[n]) != program.values[program.nodes[n].operands[0]].sharding.stage;
+  };
   for (int n = 0; n < std::ssize(steps); ++n) {
     const Node& node = program.nodes[n];
     for (const ValueId result : node.results) ready_at[result] = n + 1;
     if (!steps[n].exchange) continue;
     const int window = overlap_window(program.values[node.operands[0]], bucket_bytes);
-    steps[std::max(ready_at[node.operands[0]], n - 2 * window)].offers.push_back(n);
+    steps[std::max(ready_at[node.operands[0]], changes_stage(n) ? 0 : n - 2 * window)].offers.push_back(n);
   }
   // An offer waits for company for at most two thirds of the way to its step.
   size_t deadline = steps.size();
   for (size_t n = 0; n < steps.size(); ++n) {
     for (const int later : steps[n].offers) {
-      if (steps[later].exchange->crosses_processes) deadline = std::min(deadline, (n + 2 * later) / 3);
+      if (steps[later].exchange->crosses_processes)
+        deadline = std::min(deadline, changes_stage(later) ? n : (n + 2 * later) / 3);
     }
     steps[n].flushes = n == deadline;
     if (steps[n].flushes) deadline = steps.size();

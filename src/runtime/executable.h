@@ -16,6 +16,8 @@ struct Step {
     std::vector<Shape> result_shapes;
     // A split dimension has no elements here, so the results are empty or the identity of their reduction.
     bool idle = false;
+    // The node is another stage's. In an exchange, the device may still have a part to give.
+    bool absent = false;
   };
 
   // One of the two.

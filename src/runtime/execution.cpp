@@ -134,6 +134,7 @@ void Execution::run_steps(Run& run) {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const ValueId id = program.inputs[i];
     const Input& input = inputs_[i];
+    if (!program.values[id].sharding.stage.has(device)) continue;
     values[id] = input.buffer ? input.buffer->shards[device]
                               : run.streams.upload(take_shard(input.host, program.values[id].sharding, device));
   }
@@ -144,7 +145,7 @@ void Execution::run_steps(Run& run) {
     for (const int later : executable_->steps[n].offers) {
       const Step& step = executable_->steps[later];
       transport_.offer(step.exchange_index, *step.exchange, device, run.streams,
-                       values[program.nodes[later].operands[0]]);
+                       source_of(program.nodes[later], run));
     }
     if (executable_->steps[n].flushes) reach().peers->flush();
     try {
@@ -159,8 +160,16 @@ void Execution::run_steps(Run& run) {
 
   for (size_t i = 0; i < outputs_.size(); ++i) {
     at::Tensor& output = values[program.outputs[i]];
-    outputs_[i]->shards[device] = output = compact(std::move(output));
+    if (output.defined()) outputs_[i]->shards[device] = output = compact(std::move(output));
   }
+}
+
+// A device of another stage has nothing to give, but its part of the exchange needs a dtype and a place.
+const at::Tensor& Execution::source_of(const Node& exchange, Run& run) const {
+  at::Tensor& source = run.values[exchange.operands[0]];
+  if (source.defined()) return source;
+  return run.nothing =
+             empty_on(run.streams.place(), {0}, to_torch(executable_->program.type(exchange.operands[0]).dtype));
 }
 
 void Execution::run_step(size_t index, Run& run) {
@@ -169,6 +178,18 @@ void Execution::run_step(size_t index, Run& run) {
   const Node& node = executable_->program.nodes[index];
   const Step& step = executable_->steps[index];
   const Step::Local& local = step.locals[device - reach().topology.first_device()];
+  if (step.exchange || local.absent) {
+    if (step.exchange) {
+      at::Tensor target =
+          transport_.receive(step.exchange_index, *step.exchange, device, run.streams, source_of(node, run),
+                             local.absent ? nullptr : local.result_shapes.data());
+      if (!step.unread[0]) values[node.results[0]] = std::move(target);
+    }
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      if (step.last_use[i]) values[node.operands[i]].reset();
+    }
+    return;
+  }
   Frame frame{executable_->program,
               node,
               device,
@@ -184,10 +205,7 @@ void Execution::run_step(size_t index, Run& run) {
   frame.results.resize(node.results.size());
   const auto wanted = [&](int r) { return !step.unread[r]; };
 
-  if (step.exchange) {
-    frame.results[0] = transport_.receive(step.exchange_index, *step.exchange, device, run.streams,
-                                          frame.operands[0], local.result_shapes[0]);
-  } else if (local.idle || run.idle) {
+  if (local.idle || run.idle) {
     for (int r = 0; r < std::ssize(node.results); ++r) {
       if (wanted(r))
         fill_with_identity(frame.results[r] = frame.new_result(r), frame.result_value(r).sharding.reduction);

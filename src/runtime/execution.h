@@ -63,10 +63,12 @@ class Execution {
     int origin = -1;
     // A kernel has failed. The device goes on with zeros, so that other processes are not left waiting.
     bool idle = false;
+    at::Tensor nothing{};
   };
 
   void run_steps(Run& run);
   void run_step(size_t index, Run& run);
+  const at::Tensor& source_of(const Node& exchange, Run& run) const;
   void commit(int64_t device);
   void agree_on_failure(Peers& peers);
   // Takes the exception that is being handled.

@@ -25,7 +25,7 @@ Shipment::Shipment(const ExchangePlan::Role& role, const Topology& topology, con
   sent_ = source.new_empty({std::reduce(sent_bytes_.begin(), sent_bytes_.end()) / width});
   elements = 0;
   for (const auto& [target, piece] : role.sends) {
-    const at::Tensor part = source_part(source, piece);
+    const at::Tensor part = source_part(source, piece).tensor();
     sent_.narrow(0, std::exchange(elements, elements + part.numel()), part.numel()).view(part.sizes()).copy_(part);
   }
 }

@@ -65,6 +65,7 @@ void add_random_kernels(KernelTable& table);
 void add_vocabulary_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
 void add_attention_kernels(KernelTable& table);
+void add_ring_kernels(KernelTable& table);
 void random_on_gpu(Frame& frame, const std::string& distribution);
 // The kernel, after a check of any data that would make a GPU assert.
 Kernel guarded_for_gpu(Kernel kernel, const Op& op);

@@ -18,7 +18,7 @@ namespace plait {
 namespace {
 
 // A span of several runs takes two dimensions of the view.
-at::Tensor part(const at::Tensor& shard, const Piece& piece, int64_t Span::* start, int64_t Span::* step) {
+Window part(const at::Tensor& shard, const Piece& piece, int64_t Span::* start, int64_t Span::* step) {
   at::DimVector sizes;
   at::DimVector strides;
   int64_t offset = shard.storage_offset();
@@ -32,7 +32,7 @@ at::Tensor part(const at::Tensor& shard, const Piece& piece, int64_t Span::* sta
     sizes.push_back(span.length);
     strides.push_back(shard.stride(d));
   }
-  return shard.as_strided(sizes, strides, offset);
+  return {&shard, std::move(sizes), std::move(strides), offset};
 }
 
 void combine(at::Tensor target, const at::Tensor& a, const at::Tensor& b, Reduction reduction) {
@@ -56,28 +56,30 @@ c10::Scalar extreme(DType dtype, bool highest) {
 
 }  // namespace
 
-at::Tensor source_part(const at::Tensor& shard, const Piece& piece) {
+Window source_part(const at::Tensor& shard, const Piece& piece) {
   return part(shard, piece, &Span::source, &Span::source_step);
 }
 
-at::Tensor target_part(const at::Tensor& shard, const Piece& piece) {
+Window target_part(const at::Tensor& shard, const Piece& piece) {
   return part(shard, piece, &Span::target, &Span::target_step);
 }
 
-void reduce_into(const at::Tensor& target, c10::ArrayRef<at::Tensor> parts, Reduction reduction) {
+void reduce_into(const Window& window, c10::ArrayRef<Window> parts, Reduction reduction) {
+  const auto is_on_cpu = [](const Window& part) { return part.base->is_cpu(); };
+  const bool sums = parts.size() == 1 || reduction == Reduction::sum;
+  if (sums && std::ranges::all_of(parts, is_on_cpu) && try_plain_sum(window, parts)) return;
+  const at::Tensor target = window.tensor();
   if (parts.size() == 1) {
-    target.copy_(parts[0]);
+    target.copy_(parts[0].tensor());
     return;
   }
   // A half-precision sum is rounded once, however many devices add to it.
   const c10::ScalarType wide = to_torch(accumulation_type(from_torch(target.scalar_type())));
   const bool widens = parts.size() > 2 && wide != target.scalar_type();
-  const auto here = [&](const at::Tensor& part) {
-    return part.device() == target.device() ? part : part.to(target.device());
-  };
+  const auto here = [&](const Window& part) { return part.tensor().to(target.device()); };
   const at::Tensor total = widens ? here(parts[0]).to(wide) : target;
   combine(total, widens ? total : here(parts[0]), here(parts[1]), reduction);
-  for (const at::Tensor& next : parts.slice(2)) combine(total, total, here(next), reduction);
+  for (const Window& next : parts.slice(2)) combine(total, total, here(next), reduction);
   if (widens) target.copy_(total);
 }
 
@@ -96,18 +98,24 @@ at::Tensor empty_on(c10::Device place, c10::IntArrayRef shape, c10::ScalarType d
 
 at::Tensor empty_in_order_of(const at::Tensor& like, const Shape& shape) {
   if (like.is_contiguous()) return empty_on(like.device(), shape, like.scalar_type());
-  Shape order = iota(shape.size());
-  std::ranges::stable_sort(order, std::greater<>(), [&](int64_t d) {
+  const auto distance = [&](int64_t d) {
     return like.stride(d) == 0 ? std::numeric_limits<int64_t>::max() : like.stride(d);
-  });
-  return empty_on(like.device(), permuted(shape, order), like.scalar_type()).permute(inverse_permutation(order));
+  };
+  at::DimVector strides(shape.size(), 1);
+  for (int64_t d = 0; d < like.dim(); ++d) {
+    for (int64_t inner = 0; inner < like.dim(); ++inner) {
+      if (std::pair{distance(inner), d} < std::pair{distance(d), inner})
+        strides[d] *= std::max<int64_t>(shape[inner], 1);
+    }
+  }
+  return restrided(empty_on(like.device(), shape, like.scalar_type()), shape, strides, 0);
 }
 
 at::Tensor take_shard(const at::Tensor& whole, const Sharding& sharding, int64_t device) {
   const Shape shape = whole.sizes().vec();
   at::Tensor shard = at::detail::empty_cpu(local_shape(sharding, shape, device), whole.scalar_type());
   for (const Piece& piece : reshard_pieces(shape, Sharding::replicated(shape.size()), sharding, device)) {
-    target_part(shard, piece).copy_(source_part(whole, piece));
+    reduce_into(target_part(shard, piece), source_part(whole, piece));
   }
   return shard;
 }

@@ -3,15 +3,16 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "runtime/strides.h"
 #include "sharding/exchange.h"
 
 namespace plait {
 
-at::Tensor source_part(const at::Tensor& shard, const Piece& piece);
-at::Tensor target_part(const at::Tensor& shard, const Piece& piece);
+Window source_part(const at::Tensor& shard, const Piece& piece);
+Window target_part(const at::Tensor& shard, const Piece& piece);
 
 // Writes the reduction of `parts`, in their order, to `target`. One part is a copy.
-void reduce_into(const at::Tensor& target, c10::ArrayRef<at::Tensor> parts, Reduction reduction);
+void reduce_into(const Window& target, c10::ArrayRef<Window> parts, Reduction reduction = Reduction::sum);
 // Fills with the value that changes nothing in a reduction.
 void fill_with_identity(const at::Tensor& target, Reduction reduction);
 

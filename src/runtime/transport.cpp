@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <list>
 #include <thread>
 
 #include "runtime/pieces.h"
@@ -87,7 +88,7 @@ void Transport::offer(int index, const ExchangePlan& plan, int64_t device, Strea
   for (const auto& [target, piece] : role.sends) {
     reach_.peers->post(reach_.topology.process_of(target),
                        {Channel::exchange, {reach_.number, index, device, target}},
-                       source_part(source, piece).cpu(), Peers::Urgency::later);
+                       source_part(source, piece).tensor().cpu(), Peers::Urgency::later);
   }
 }
 
@@ -97,7 +98,7 @@ at::Tensor Transport::remote_part(int index, int64_t peer, int64_t device, c10::
                             {Channel::exchange, {reach_.number, index, peer, device}}, "in a collective");
 }
 
-at::Tensor Transport::local_part(int index, int64_t peer, const Piece& piece, Streams::Copying& copying) {
+Window Transport::local_part(int index, int64_t peer, const Piece& piece, Streams::Copying& copying) {
   const Offer& offered = offer_of(index, peer);
   wait_until([&] { return offered.ready.load(); });
   copying.read(offered.shard, offered.made);
@@ -105,7 +106,7 @@ at::Tensor Transport::local_part(int index, int64_t peer, const Piece& piece, St
 }
 
 at::Tensor Transport::receive(int index, const ExchangePlan& plan, int64_t device, Streams& streams,
-                              const at::Tensor& source, const Shape& target_shape) {
+                              const at::Tensor& source, const Shape* target_shape) {
   const ExchangePlan::Role& role = plan.roles[device];
   const auto is_own = [&](const Piece& piece) { return piece.peers.size() == 1 && piece.peers[0] == device; };
   const bool has_it = role.pieces.size() == 1 && is_own(role.pieces[0]);
@@ -114,21 +115,23 @@ at::Tensor Transport::receive(int index, const ExchangePlan& plan, int64_t devic
     Offer& own = offer_of(index, device);
     Streams::Copying copying(streams);
     if (own.shipment) own.shipment.arrive(copying);
-    if (!has_it) {
+    if (!has_it && target_shape != nullptr) {
       copying.read(source, own.made);
-      target = empty_in_order_of(source, target_shape);
+      target = empty_in_order_of(source, *target_shape);
       if (role.pieces.empty()) target.zero_();
     }
     // What is here already is copied first, which gives the peers time to arrive.
     for (const bool first : {true, false}) {
       for (const Piece& piece : role.pieces) {
         if (has_it || first != is_own(piece)) continue;
-        const at::Tensor place = target_part(target, piece);
-        c10::SmallVector<at::Tensor, 8> parts;
+        const Window place = target_part(target, piece);
+        c10::SmallVector<Window, 4> parts;
+        std::list<at::Tensor> arrived;
         for (const int64_t peer : piece.peers) {
           parts.push_back(peer == device                   ? source_part(source, piece)
                           : reach_.topology.is_local(peer) ? local_part(index, peer, piece, copying)
-                                                           : remote_part(index, peer, device, place.sizes()));
+                                                           : Window::all_of(arrived.emplace_back(
+                                                                 remote_part(index, peer, device, place.sizes))));
         }
         reduce_into(place, parts, plan.reduction);
       }
@@ -139,7 +142,7 @@ at::Tensor Transport::receive(int index, const ExchangePlan& plan, int64_t devic
   for (const int64_t peer : role.neighbours) {
     if (--offer_of(index, peer).readers == 0) offer_of(index, peer).shard.reset();
   }
-  return has_it ? source_part(source, role.pieces[0]).reshape(target_shape) : target;
+  return has_it ? reshaped(source_part(source, role.pieces[0]).tensor(), *target_shape) : target;
 }
 
 }  // namespace plait

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "runtime/gpu_links.h"
+#include "runtime/strides.h"
 
 namespace plait {
 
@@ -38,10 +39,10 @@ class Transport {
 
   const Reach& reach() const { return reach_; }
 
-  // Every device calls both for each exchange, in one order. `receive` gives its target shard.
+  // Every device calls both for each exchange, in one order. `receive` gives its target shard, if that has a shape.
   void offer(int index, const ExchangePlan& plan, int64_t device, Streams& streams, const at::Tensor& source);
   at::Tensor receive(int index, const ExchangePlan& plan, int64_t device, Streams& streams,
-                     const at::Tensor& source, const Shape& target_shape);
+                     const at::Tensor& source, const Shape* target_shape);
   // Returns once every local device has called it, which each does once, and the last has run `decide`.
   void barrier(const std::function<void()>& decide);
   // Wakes every local device that waits for another, now or later.
@@ -61,7 +62,7 @@ class Transport {
   Offer& offer_of(int index, int64_t device);
   void ship(int index, const ExchangePlan::Role& role, int64_t device, const at::Tensor& source);
   at::Tensor remote_part(int index, int64_t peer, int64_t device, c10::IntArrayRef sizes);
-  at::Tensor local_part(int index, int64_t peer, const Piece& piece, Streams::Copying& copying);
+  Window local_part(int index, int64_t peer, const Piece& piece, Streams::Copying& copying);
   template <typename Condition>
   void wait_until(Condition condition);
   void wake();

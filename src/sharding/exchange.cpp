@@ -57,6 +57,7 @@ int64_t Piece::elements() const {
 }
 
 std::vector<Piece> reshard_pieces(const Shape& shape, const Sharding& from, const Sharding& to, int64_t device) {
+  if (!to.stage.has(device)) return {};
   const size_t rank = shape.size();
   std::vector<Axes> axes(rank);
   std::vector<std::vector<TileSpan>> choices(rank);
@@ -79,7 +80,7 @@ std::vector<Piece> reshard_pieces(const Shape& shape, const Sharding& from, cons
   Shape index(rank);
   do {
     Piece& piece = pieces.emplace_back();
-    int64_t holder = device;
+    int64_t holder = with_tile_index(from.stage.axes, device, from.stage.index);
     for (size_t d = 0; d < rank; ++d) {
       holder = with_tile_index(axes[d], holder, choices[d][index[d]].tile);
       piece.spans.push_back(choices[d][index[d]].span);

@@ -16,13 +16,15 @@ Shape tile_counts(const Sharding& sharding) {
 // The digits of a place in the list of devices.
 Axes listing_order(const Sharding& sharding, int64_t device_count) {
   const Axes tiled = sharding.tiled_axes();
-  return joined(tiled + remaining_axes(tiled, device_count));
+  return joined(tiled + remaining_axes(tiled + sharding.stage.axes, device_count));
 }
 
 std::string wrap(const Sharding& sharding, int64_t device_count, const std::string& devices) {
-  if (!sharding.is_tiled()) return "{replicated}";
+  if (sharding.is_replicated()) return "{replicated}";
+  const int64_t holders = device_count / tile_count(sharding.stage.axes);
+  if (holders == 1) return concat("{maximal device=", devices, "}");
   Shape tiles = tile_counts(sharding);
-  const int64_t replicas = device_count / product(tiles);
+  const int64_t replicas = holders / product(tiles);
   if (replicas > 1) tiles.push_back(replicas);
   return concat("{devices=[", join(tiles, ","), "]", devices, replicas > 1 ? " last_tile_dim_replicate}" : "}");
 }
@@ -31,8 +33,9 @@ std::string wrap(const Sharding& sharding, int64_t device_count, const std::stri
 
 TileGrid tile_grid(const Sharding& sharding, int64_t device_count) {
   const Axes digits = listing_order(sharding, device_count);
-  TileGrid grid{tile_counts(sharding), iota(device_count)};
-  for (int64_t& device : grid.devices) device = with_tile_index(digits, 0, device);
+  TileGrid grid{tile_counts(sharding), iota(tile_count(digits))};
+  const int64_t first = with_tile_index(sharding.stage.axes, 0, sharding.stage.index);
+  for (int64_t& device : grid.devices) device = with_tile_index(digits, first, device);
   return grid;
 }
 
@@ -42,7 +45,7 @@ std::string to_hlo(const Sharding& sharding, int64_t device_count) {
 
 std::optional<std::string> to_hlo_iota(const Sharding& sharding, int64_t device_count) {
   const Axes digits = listing_order(sharding, device_count);
-  if (!digits.empty() && digits.front().order != nullptr) return std::nullopt;
+  if (!sharding.stage.is_everywhere() || (!digits.empty() && digits.front().order != nullptr)) return std::nullopt;
   Axes natural = digits;
   std::ranges::sort(natural, std::greater<>(), &Axis::stride);
   std::string devices = concat("<=[", join(natural, ",", [](const Axis& axis) { return axis.size; }), "]");

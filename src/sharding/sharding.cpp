@@ -52,7 +52,9 @@ int64_t replica_index(const Sharding& sharding, int64_t device, int64_t device_c
 Sharding plain(const Sharding& sharding, const Shape& shape) {
   std::vector<Axes> axes;
   for (const Tiling& tiling : sharding.dims) axes.push_back(axes_of(tiling));
-  return Sharding::of_axes(shape, axes);
+  Sharding result = Sharding::of_axes(shape, axes);
+  result.stage = sharding.stage;
+  return result;
 }
 
 Sharding without(const Sharding& sharding, const Axes& axes) {
@@ -75,6 +77,8 @@ const char* to_string(Reduction reduction) {
 
 std::string to_string(const Sharding& sharding) {
   std::string text = concat("[", join(sharding.dims, ", ", [](const Tiling& t) { return to_string(t); }), "]");
+  if (!sharding.stage.is_everywhere())
+    text += concat(" at ", sharding.stage.index, "{", to_string(sharding.stage.axes), "}");
   if (sharding.pending.empty()) return text;
   return concat(text, " ", to_string(sharding.reduction), "{", to_string(sharding.pending), "}");
 }
@@ -96,7 +100,8 @@ void append_key(Key& key, const Sharding& sharding) {
     }
   }
   append_key(key, sharding.pending);
-  key.push_back(static_cast<int64_t>(sharding.reduction));
+  append_key(key, sharding.stage.axes);
+  key.insert(key.end(), {static_cast<int64_t>(sharding.reduction), sharding.stage.index});
 }
 
 }  // namespace plait

@@ -70,3 +70,19 @@ def llama(layers=2, **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(**sizes | {"vocab_size": 128, "use_cache": False} | changes, num_hidden_layers=layers)
     return LlamaForCausalLM(config)
+
+
+def activation_bytes(model, microbatches):
+    """The peak of a warm step of AdamW, less what stays between steps."""
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        plait.sync(wait=True)
+        plait.reset_metrics()
+        kept = plait.metrics()["peak_bytes"]
+        for ids in microbatches:
+            ids = ids.to("plait")
+            model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    plait.sync()
+    return plait.metrics()["peak_bytes"] - kept

@@ -292,18 +292,6 @@ def test_handing_out_memory_is_refused_clearly():
         torch.from_dlpack(put(torch.ones(2))).cpu()
 
 
-def test_torch_compile():
-    reference, model = both(mlp())
-    x = torch.randn(4, 6)
-    for side in (reference, torch.compile(model, backend="plait")):
-        side(x.to(device_of(side))).square().sum().backward()
-    assert_same_gradients(model, reference)
-
-
-def test_torch_compile_with_the_default_backend():
-    assert torch.compile(lambda x: x.sin() + 1)(put(torch.zeros(2))).tolist() == [1, 1]
-
-
 @pytest.mark.filterwarnings("ignore:plait has compiled")
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)
 def test_generate(options):

@@ -30,7 +30,13 @@ std::optional<Rule> attention(const Op& op) {
   // The query heads that share a key head are a label of their own.
   rule.tie_part(sites(1, true), key[1].size);
   if (query[1].size > key[1].size) rule.tie_part(sites(1, false), query[1].size / key[1].size);
-  if (!op.flag("is_causal")) rule.tie(sites(2, false));
+  // Other keys than the queries' own, as in cross-attention, are gathered.
+  if (query[2].size == key[2].size) {
+    rule.tie(sites(2, true), Split::by_lowering);
+  } else if (!op.flag("is_causal")) {
+    rule.tie(sites(2, false));
+  }
+  rule.lower = ring_attention;
   return rule;
 }
 

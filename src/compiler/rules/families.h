@@ -18,6 +18,8 @@ void add_rows(RuleBook& book);
 void add_softmax(RuleBook& book);
 void add_views(RuleBook& book);
 
+void ring_attention(Graph& program, const Node& node);
+
 // Ties dimensions from the end, as broadcasting does.
 Rule broadcasting(const Op& op, Split split = Split::free);
 // The same, provided that all the results have the broadcast shape.

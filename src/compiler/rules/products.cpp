@@ -65,13 +65,16 @@ Decomposition product_then_add(const std::string& product_op, const std::string&
   };
 }
 
-// The offsets cut one dimension into groups, so that dimension and the groups stay whole.
+// The offsets cut one dimension into groups, so that dimension stays whole. Splitting the groups splits a layer's
+// experts.
 std::optional<Rule> grouped_mm(const Op& op) {
   const Slot a = op.slot(0);
   const Slot b = op.slot(1);
   if (op.tensor("bias")) return std::nullopt;
   if (a.rank() == 3) return Einsum(b.rank() == 3 ? "gmk,gkn->gmn" : "Gmk,kN->mN").rule(op, a, b);
-  return Einsum(b.rank() == 3 ? "Mk,Gkn->Mn" : "mK,Kn->Gmn").rule(op, a, b);
+  Rule rule = Einsum(b.rank() == 3 ? "Mk,Gkn->Mn" : "mK,Kn->Gmn").rule(op, a, b);
+  rule.tie({(b.rank() == 3 ? b : op.result())[0]}, Split::by_offset);
+  return rule;
 }
 
 }  // namespace

@@ -24,8 +24,6 @@ std::optional<Tensor> if_defined(const Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
 
-Tensor dense_rows(const Tensor& tensor) { return tensor.stride(-1) == 1 ? tensor : tensor.contiguous(); }
-
 // Contiguous, at an aligned address, and with zeros up to a multiple of `unit` in the last dimension.
 Tensor padded(const Tensor& tensor, int64_t unit) {
   Shape shape = tensor.sizes().vec();
@@ -95,6 +93,7 @@ Attention Attention::of(const Frame& frame) {
 }
 
 std::array<Tensor, 2> Attention::forward() const {
+  if (suits_own_kernel(*this)) return own_attention(*this);
   if (runs_on_cpu(*this)) {
     const auto [result, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
         on_cpu(query), on_cpu(key), on_cpu(value), 0, causal, if_defined(on_cpu(mask)), scale);
@@ -112,6 +111,7 @@ std::array<Tensor, 2> Attention::forward() const {
 
 std::array<Tensor, 3> Attention::backward(const Tensor& gradient, const Tensor& result,
                                           const Tensor& logsumexp) const {
+  if (suits_own_kernel(*this)) return own_attention_backward(*this, gradient, result, logsumexp);
   if (runs_on_cpu(*this)) {
     const auto [of_query, of_key, of_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
         on_cpu(gradient), on_cpu(query), on_cpu(key), on_cpu(value), on_cpu(result), logsumexp.cpu(), 0, causal,

@@ -28,4 +28,14 @@ struct Attention {
                                      const at::Tensor& logsumexp) const;
 };
 
+inline at::Tensor dense_rows(const at::Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
+}
+
+// With the kernels of vector/matrices.h.
+bool suits_own_kernel(const Attention& attention);
+std::array<at::Tensor, 2> own_attention(const Attention& attention);
+std::array<at::Tensor, 3> own_attention_backward(const Attention& attention, const at::Tensor& gradient,
+                                                 const at::Tensor& result, const at::Tensor& logsumexp);
+
 }  // namespace plait

@@ -1,5 +1,6 @@
 #include "ir/ops.h"
 #include "runtime/kernel.h"
+#include "runtime/strides.h"
 
 namespace plait {
 namespace {
@@ -14,7 +15,7 @@ at::Tensor window(const Frame& frame, const at::Tensor& whole, c10::IntArrayRef 
     offset += frame.scalars[next_start++].toInt() * strides[d];
     strides[d] *= steps[d];
   }
-  return whole.as_strided(shape, strides, offset);
+  return restrided(whole, shape, strides, offset);
 }
 
 at::Tensor strided(const Frame& frame, const at::Tensor& rows, c10::IntArrayRef shape, const Shape& within_row) {
@@ -32,6 +33,14 @@ KernelMaker with_list(const char* name, Function function) {
   };
 }
 
+at::Tensor permute(Frame& frame, const Shape& dims) {
+  at::Tensor& tensor = frame.operands[0];
+  at::DimVector strides;
+  for (const int64_t d : dims) strides.push_back(tensor.strides()[d]);
+  const int64_t offset = tensor.storage_offset();
+  return restrided(std::move(tensor), frame.result_shapes[0], strides, offset);
+}
+
 void bitcast(Frame& frame) {
   // A copy starts at an address that suits any element size.
   const at::Tensor bytes = frame.operands[0].clone(at::MemoryFormat::Contiguous).view({-1}).view(at::kByte);
@@ -41,12 +50,13 @@ void bitcast(Frame& frame) {
 }  // namespace
 
 void add_view_kernels(KernelTable& table) {
-  table[ops::kReshape] = always([](Frame& f) { f.results[0] = f.operands[0].reshape(f.result_shapes[0]); });
+  table[ops::kReshape] =
+      always([](Frame& f) { f.results[0] = reshaped(std::move(f.operands[0]), f.result_shapes[0]); });
   table[ops::kExpand] = always([](Frame& f) { f.results[0] = f.operands[0].expand(f.result_shapes[0]); });
   table[ops::kConvert] = always([](Frame& f) { f.results[0] = f.operands[0].to(f.result_dtype()); });
   table[ops::kBitcast] = always(bitcast);
   table[ops::kToPerDevice] = table[ops::kFromPerDevice] = always([](Frame& f) { f.results[0] = f.operands[0]; });
-  table[ops::kPermute] = with_list("dims", [](Frame& f, const Shape& dims) { return f.operands[0].permute(dims); });
+  table[ops::kPermute] = with_list("dims", permute);
   table[ops::kSlice] = with_list(
       "steps", [](Frame& f, const Shape& steps) { return window(f, f.operands[0], f.result_shapes[0], steps); });
   table[ops::kUpdateSlice] = with_list("steps", [](Frame& f, const Shape& steps) {

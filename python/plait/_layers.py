@@ -1,0 +1,81 @@
+"""Finds a model's layers, shares them out among a pipeline's stages, and hints what passes between them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from plait._hints import Hint
+from plait._nested import map_tensors, tensors_in
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
+    children = [child for child in module.children() if _has_parameters(child)]
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    for child in children:
+        if is_list and type(child).forward is not nn.Module.forward:
+            yield child
+        else:
+            yield from _layers_in(child)
+
+
+def find_layers(model: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of modules, or if there are none, the model's children."""
+    return list(dict.fromkeys(_layers_in(model))) or [child for child in model.children() if _has_parameters(child)]
+
+
+def stages_of_layers(layers: list[nn.Module], count: int) -> dict[nn.Module, int]:
+    if len(layers) < count:
+        raise ValueError(
+            f"parallelize: pp is {count}, but the model has only {len(layers)} layers. Each stage needs one. "
+            "Layers are the members of a ModuleList or a Sequential."
+        )
+    return {layer: index * count // len(layers) for index, layer in enumerate(layers)}
+
+
+def stages_of_parameters(model: nn.Module, layers: dict[nn.Module, int]) -> dict[nn.Parameter, int]:
+    """What is outside the layers goes with the layer that is declared before it. A tied weight goes where
+    it is first declared."""
+    stages: dict[nn.Parameter, int] = {}
+    stage = 0
+    for module in model.modules():
+        stage = layers.get(module, stage)
+        for parameter in module.parameters(recurse=False):
+            stages.setdefault(parameter, stage)
+    return stages
+
+
+@dataclass
+class _LayerHints:
+    # For the first tensor, which is taken to be the hidden state, and for the others that have gradients.
+    hidden: Hint
+    others: Hint
+
+    def _apply(self, nested: Any) -> Any:
+        first = next(tensors_in(nested), None)
+
+        def hinted(t: Tensor) -> Tensor:
+            if t.device.type != "plait" or not t.is_floating_point() or isinstance(t, nn.Parameter):
+                return t
+            if t is first and t.dim() == 3:
+                return self.hidden(t)
+            return self.others(t) if self.others.stage is not None and (t is first or t.requires_grad) else t
+
+        return map_tensors(hinted, nested)
+
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self._apply((args, kwargs))
+
+    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self._apply(output)
+
+
+def hint_layer(layer: nn.Module, hidden: Hint) -> None:
+    hints = _LayerHints(hidden, Hint(hidden.mesh, [], hidden.stage))
+    layer.register_forward_pre_hook(hints.before, with_kwargs=True)
+    layer.register_forward_hook(hints.after)

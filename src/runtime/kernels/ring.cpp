@@ -1,0 +1,118 @@
+// The steps of attention round a ring (see compiler/rules/ring.cpp).
+#include <ATen/ops/maximum.h>
+
+#include <limits>
+
+#include "ir/ops.h"
+#include "runtime/kernels/attention.h"
+
+namespace plait {
+namespace {
+
+using at::Tensor;
+
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+
+// The part of this device's queries that sees the block which it has at this step.
+struct Meeting {
+  Attention attention;
+  int64_t first_query = 0;
+  int64_t key_count = 0;
+
+  explicit Meeting(const Frame& frame) : attention(Attention::of(frame)) {
+    const Op op(frame.program, frame.node);
+    const Value& queries = frame.operand_value(0);
+    const Axes axes = axes_of(queries.sharding.dims[2]);
+    const int64_t own = tile_index(axes, frame.device);
+    const int64_t source = (own + tile_count(axes) - op.integer("step")) % tile_count(axes);
+    const Range keys = tile_range(queries.type.shape[2], tile_count(axes), source);
+    key_count = keys.size();
+    if (op.flag("dealt")) {
+      // Key i of a later device comes just after query i.
+      first_query = source > own ? 1 : 0;
+      key_count -= first_query;
+    } else if (attention.causal && source != own) {
+      attention.causal = false;
+      if (source > own) key_count = 0;
+    }
+    attention.query = rows(attention.query);
+    std::tie(attention.key, attention.value) = halves(frame.named("block"));
+    if (attention.mask.defined() && attention.mask.size(-1) > 1)
+      attention.mask = attention.mask.narrow(-1, keys.start, key_count);
+  }
+
+  Tensor rows(const Tensor& by_query) const { return by_query.slice(2, first_query); }
+
+  std::pair<Tensor, Tensor> halves(const Tensor& block) const {
+    const std::vector<Tensor> both = block.narrow(2, 0, key_count).chunk(2, 3);
+    return {both[0], both[1]};
+  }
+};
+
+void pack(Frame& frame) {
+  const Tensor& block = frame.results[0] = frame.new_result();
+  const int64_t count = frame.operands[0].size(2);
+  const std::vector<Tensor> halves = block.narrow(2, 0, count).chunk(2, 3);
+  for (const int i : {0, 1}) halves[i].copy_(frame.operands[i]);
+  block.slice(2, count).zero_();
+}
+
+void unpack(Frame& frame) {
+  std::ranges::copy(frame.operands[0].narrow(2, 0, frame.result_shapes[0][2]).chunk(2, 3), frame.results.begin());
+}
+
+// The last step leaves the result and the logsumexp in place of the total and the greatest.
+void forward(Frame& frame) {
+  const Op op(frame.program, frame.node);
+  const bool is_first = op.integer("step") == 0;
+  const Tensor& total = frame.results[0] = is_first ? frame.new_result(0).zero_() : frame.named("total");
+  const Tensor& greatest = frame.results[1] =
+      is_first ? frame.new_result(1).fill_(kMinusInfinity) : frame.named("greatest");
+  const Tensor& weight = frame.results[2] = is_first ? frame.new_result(2).zero_() : frame.named("weight");
+  if (const Meeting meeting(frame); meeting.key_count > 0) {
+    const auto [part, logsumexp] = meeting.attention.forward();
+    // The kernels give 0 for a row that may look nowhere.
+    if (const Tensor& mask = meeting.attention.mask; mask.defined()) {
+      const Tensor seen = meeting.attention.causal
+                              ? mask.ne(kMinusInfinity)
+                                    .logical_and(mask.new_ones({part.size(2), meeting.key_count}, at::kBool).tril())
+                              : mask.ne(kMinusInfinity);
+      logsumexp.masked_fill_(seen.any(-1).logical_not_(), kMinusInfinity);
+    }
+    const Tensor top = at::maximum(meeting.rows(greatest), logsumexp);
+    const Tensor shift = top.masked_fill(top.eq(kMinusInfinity), 0);
+    const Tensor kept = meeting.rows(greatest).sub(shift).exp_();
+    const Tensor added = logsumexp.sub(shift).exp_();
+    meeting.rows(total).mul_(kept.unsqueeze(3)).addcmul_(part, added.unsqueeze(3));
+    meeting.rows(weight).mul_(kept).add_(added);
+    meeting.rows(greatest).copy_(top);
+  }
+  if (op.integer("step") + 1 < tile_count(axes_of(frame.result_value().sharding.dims[2]))) return;
+  const Tensor blind = weight.eq(0);
+  total.div_(weight.masked_fill_(blind, 1).unsqueeze(3));
+  greatest.masked_fill_(blind, 0).add_(weight.log());
+}
+
+void backward(Frame& frame) {
+  const Meeting meeting(frame);
+  if (meeting.key_count == 0) return;  // results that are left out are zeros
+  const auto [of_query, of_key, of_value] =
+      meeting.attention.backward(meeting.rows(frame.named("grad_out")), meeting.rows(frame.named("out")),
+                                 meeting.rows(frame.named("logsumexp")));
+  for (const int r : {0, 1}) frame.results[r] = frame.new_result(r).zero_();
+  meeting.rows(frame.results[0]).copy_(of_query);
+  const auto [keys, values] = meeting.halves(frame.results[1]);
+  keys.copy_(of_key);
+  values.copy_(of_value);
+}
+
+}  // namespace
+
+void add_ring_kernels(KernelTable& table) {
+  table[ops::kPackBlock] = always(pack);
+  table[ops::kUnpackBlock] = always(unpack);
+  table[ops::kRingAttention] = always(forward);
+  table[ops::kRingAttentionBackward] = always(backward);
+}
+
+}  // namespace plait

@@ -1,0 +1,109 @@
+"""torch.compile(backend="plait"), which records a graph in one call."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import plait
+from support import assert_same, llama, put, relative_error
+from test_llama import Training
+
+
+def compiled(function, **options):
+    torch.compiler.reset()  # its guards take two models of one class for the same, whatever their hooks
+    return torch.compile(function, backend="plait", **options)
+
+
+@pytest.mark.parametrize("sizes", [{"fsdp": 2, "tp": 2}, {"pp": 2, "cp": 2}], ids=str)
+def test_a_whole_llama_is_one_graph_and_follows_a_changing_rate(sizes):
+    reference = llama()
+    model = plait.parallelize(copy.deepcopy(reference), plait.make_mesh(**sizes))
+    expected, actual = Training(reference), Training(compiled(model, fullgraph=True))
+    for step, ids in enumerate(torch.randint(128, (6, 8, 16))):
+        if step == 3:
+            plait.reset_metrics()
+        assert actual.step(ids) == pytest.approx(expected.step(ids), rel=1e-4)
+    assert plait.metrics()["compiles"] == 0
+    assert plait.metrics()["collectives"]["reduce_scatter"] == 3 * len(list(model.parameters()))
+    for name, weight in reference.named_parameters():
+        assert relative_error(model.get_parameter(name), weight) < 1e-4, name
+
+
+def test_later_calls_dispatch_no_op():
+    calls = []
+
+    class Counting(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return func(*args, **kwargs or {})
+
+    function, x = compiled(lambda x: (x.sin() * torch.tensor([1.0, 2.0], device=x.device)).T), put(torch.ones(3, 2))
+    with Counting():
+        function(x)
+        assert torch.ops.aten.sin.default in calls
+        calls.clear()
+        result = function(x + 1)
+    assert calls == [torch.ops.aten.add.Tensor]
+    assert_same(result, (torch.full((3, 2), 2.0).sin() * torch.tensor([1.0, 2.0])).T)
+
+
+def test_random_numbers_are_those_of_the_same_code_without_it():
+    def noisy(x):
+        return F.dropout(x, 0.5) + torch.rand_like(x)
+
+    draws = []
+    for function in noisy, compiled(noisy):
+        torch.manual_seed(1)
+        draws.append([function(put(torch.ones(40))).tolist() for _ in range(3)])
+    assert draws[0] == draws[1]
+    assert draws[1][1] != draws[1][2]
+
+
+def test_nothing_from_the_host_is_frozen_in():
+    function = compiled(lambda x, number, on_cpu: x * number + on_cpu + torch.rand(2).to(x.device))
+    for number in 1, 2, 3, 0.5, 0.25, 0.125:
+        torch.manual_seed(int(number * 8))
+        actual = function(put(torch.ones(2)), number, torch.tensor(10 * number))
+        torch.manual_seed(int(number * 8))
+        assert_same(actual, 11 * number + torch.rand(2))
+
+
+def test_changing_shapes_views_and_buffers():
+    reference = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(inplace=True), nn.Linear(6, 2))
+    model = plait.SpmdFullyShardedDataParallel(copy.deepcopy(reference), plait.make_mesh(fsdp=4))
+    function = compiled(model, fullgraph=True)
+    for rows, start in (5, 0), (5, 2), (7, 1), (9, 1), (7, 3):
+        x = torch.randn(12, 4)
+        for side, given in (reference, x), (function, put(x)):
+            side(given[start : start + rows]).square().sum().backward()
+    for name, weight in reference.named_parameters():
+        assert_same(model.get_parameter(name).grad, weight.grad, rtol=1e-4, atol=1e-5)
+    assert_same(model[1].running_var, reference[1].running_var)
+
+
+def test_a_graph_that_reads_its_data_runs_op_by_op():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        function = compiled(lambda x: x[x > 0].sum(), fullgraph=True)
+        assert [function(put(torch.tensor(x))).item() for x in ([1.0, -1.0], [2.0, 3.0])] == [1, 5]
+
+
+def test_a_failure_inside_leaves_the_weights():
+    table = nn.Embedding(3, 2).to("plait")
+    before, function = table.weight.detach().cpu(), compiled(table)
+    with pytest.raises(IndexError, match=r"out of range[\s\S]*test_compile.py"):
+        function(put(torch.tensor([3]))).sum().backward()
+        table.weight.data.add_(table.weight.grad)
+        plait.sync(wait=True)
+    assert_same(table.weight, before)
+
+
+def test_the_default_backend_is_plaits():
+    assert torch.compile(lambda x: x.sin() + 1)(put(torch.zeros(2))).tolist() == [1, 1]
