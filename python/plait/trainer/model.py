@@ -76,7 +76,7 @@ def _freeze(model: Any, patterns: list[str]) -> None:
 def place_model(model: Any, mesh: plait.Mesh, pretrained: str | None) -> None:
     """Each device initialises, and then reads, only its own shards."""
     try:
-        plait.parallelize(model, mesh)
+        plait.parallelize(model, mesh, sequence_parallel=True)
         if pretrained is not None:
             plait.load_pretrained(model, pretrained)
     except ValueError as error:
