@@ -32,7 +32,10 @@ int usable_cores() {
 }
 
 void use_threads(int count) {
-  at::get_num_threads();  // ATen sets a thread's count on first use, which would undo ours
+  // ATen sets a thread's count on first use, which would undo ours. It does so once in its own library, and once in
+  // each that inlines `parallel_for`.
+  at::get_num_threads();
+  at::internal::lazy_init_num_threads();
   omp_set_num_threads(count);
   if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(count);
 }
