@@ -74,11 +74,16 @@ def dtensor_tp(workload: Llama) -> Step:
     return _step(model, torch.optim.AdamW(groups, fused=True), lambda: inputs)
 
 
-def _plait(workload: Workload, axis: str, plan: dict[str, Any] | None, compiled: bool) -> Step:
+def _plait(
+    workload: Workload, axis: str | None, plan: dict[str, Any] | None = None, compiled: bool = False
+) -> Step:
+    """With no axis, plait chooses."""
     import plait
 
-    plait.use_spmd(DEVICES // int(os.environ.get("WORLD_SIZE", "1")))
-    model, inputs = plait.parallelize(workload.model(), plait.make_mesh(**{axis: DEVICES}), plan), workload.inputs()
+    plait.use_spmd(DEVICES // int(os.environ.get("WORLD_SIZE", "1")), auto=axis is None)
+    model, inputs = workload.model().to(plait.device()), workload.inputs()
+    if axis is not None:
+        plait.parallelize(model, plait.make_mesh(**{axis: DEVICES}), plan)
     return _step(
         torch.compile(model, backend="plait") if compiled else model,
         torch.optim.AdamW(model.parameters()),
@@ -121,6 +126,10 @@ CONTENDERS: dict[str, tuple[Callable[[Any], Step], int]] = {
     "plait FSDP (Gloo)": (plait_fsdp, DEVICES),
     "plait FSDP (compiled)": (functools.partial(plait_fsdp, compiled=True), 1),
     "plait TP (compiled)": (functools.partial(plait_tp, compiled=True), 1),
+}
+# For automatic.py.
+LAYOUTS: dict[str, tuple[Callable[[Any], Step], int]] = {
+    axis or "auto": (functools.partial(_plait, axis=axis), 1) for axis in (None, "dp", "fsdp", "tp")
 }
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import multiprocessing
 import random
-import statistics
 import sys
 import time
 import warnings
@@ -73,9 +72,8 @@ def changing_lengths() -> str:
     between = resident()
     warm = [training.step(length) for length in lengths]
     return (
-        f"With 50 new lengths, small's mean step takes {statistics.mean(new) / statistics.mean(warm):.2f}x that of a "
-        f"second round. Resident memory: {before:.0f} MiB before, {between:.0f} after one round, {resident():.0f} "
-        "after two."
+        f"With 50 new lengths, small's mean step takes {sum(new) / sum(warm):.2f}x that of a second round. "
+        f"Resident memory: {before:.0f} MiB before, {between:.0f} after one round, {resident():.0f} after two."
     )
 
 
@@ -107,9 +105,11 @@ def peak_memory() -> str:
         sum(p.nbytes for p in m.parameters()) for m in (training.model, training.model.model.layers[0])
     )
     saved = saved_by_autograd(dataclasses.replace(workload, batch=workload.batch // 4))
+    # A quarter each of the weights, the gradients and two moments comes to the weights once.
+    budget = (weights + 2 * layer + saved) / MIB
     return (
-        f"With 24 layers on fsdp 4, peak_bytes is {peak:.0f} MiB, or {peak * MIB / (weights + 2 * layer + saved):.2f}x "
-        f"the budget, and {plait.metrics()['peak_bytes'] / MIB:.0f} MiB with activation checkpointing. The four "
+        f"With 24 layers on fsdp 4, peak_bytes is {peak:.0f} MiB, or {peak / budget:.2f}x the budget, and "
+        f"{plait.metrics()['peak_bytes'] / MIB:.0f} MiB with activation checkpointing. The four "
         f"peaks are {4 * peak / growth:.0%} of the growth in resident memory."
     )
 

@@ -75,7 +75,7 @@ def print_table(title: str, rows: dict[str, dict[str, str]]) -> None:
 def main() -> None:
     has_jax = importlib.util.find_spec("jax") is not None
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*LLAMAS, "gpt2", "resnet"])
     everyone = [name for name in CONTENDERS if has_jax or not name.startswith("JAX")]
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=everyone)
     parser.add_argument("--rounds", type=int, default=5)

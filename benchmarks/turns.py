@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from contenders import CONTENDERS, DEVICES
+from contenders import CONTENDERS, DEVICES, LAYOUTS
 from workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
@@ -20,7 +20,7 @@ WARM_UP_STEPS = 3
 
 def _serve(name: str, workload: str, rank: int, port: int, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
-    set_up, processes = CONTENDERS[name]
+    set_up, processes = (CONTENDERS | LAYOUTS)[name]
     torch.set_num_threads(DEVICES // processes)
     if processes > 1:
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
@@ -48,7 +48,7 @@ class Contender:
         self.losses: list[float] = []
         self._pipes = []
         self._processes = []
-        for rank in range(CONTENDERS[name][1]):
+        for rank in range((CONTENDERS | LAYOUTS)[name][1]):
             ours, theirs = context.Pipe()
             arguments = (name, workload, rank, port, theirs)
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))

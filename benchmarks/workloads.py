@@ -77,7 +77,21 @@ class ResNet:
         return {"pixel_values": images, "labels": torch.randint(100, (32,), generator=generator)}
 
 
-Workload = Llama | Gpt2 | ResNet
+class Vit:
+    """Six layers of width 384, on 16 of the same images, in patches of 8 x 8."""
+
+    def model(self) -> Any:
+        from transformers import ViTConfig, ViTForImageClassification
+
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 6, "intermediate_size": 1536}
+        return ViTForImageClassification(ViTConfig(**sizes, image_size=64, patch_size=8, num_labels=100))
+
+    def inputs(self) -> dict[str, torch.Tensor]:
+        return {name: tensor[:16] for name, tensor in ResNet().inputs().items()}
+
+
+Workload = Llama | Gpt2 | ResNet | Vit
 
 LLAMAS = {
     "tiny": Llama(64, 8, 4, 2, 192, 512, 4, 32),
@@ -85,7 +99,7 @@ LLAMAS = {
     "medium": Llama(768, 6, 12, 4, 2048, 8192, 4, 256),
 }
 
-WORKLOADS: dict[str, Workload] = {**LLAMAS, "gpt2": Gpt2(), "resnet": ResNet()}
+WORKLOADS: dict[str, Workload] = {**LLAMAS, "gpt2": Gpt2(), "resnet": ResNet(), "vit": Vit()}
 
 BY_COLUMN = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
 BY_ROW = ("self_attn.o_proj", "mlp.down_proj")

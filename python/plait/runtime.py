@@ -10,13 +10,14 @@ from typing import ParamSpec, TypedDict, TypeVar, overload
 import torch
 
 from plait import _C, _arguments, _processes, _torch_setup
+from plait.planning import automatic
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _starting = threading.Lock()
 
 
-def use_spmd(devices: int | None = None, *, auto: bool = False) -> None:
+def use_spmd(devices: int | None = None, *, auto: bool = False, memory_cap: int | None = None) -> None:
     """Starts the runtime with that many devices in this process.
 
     The default is `PLAIT_DEVICES`, or else one for each GPU, or else one. The devices are on the GPUs if there are
@@ -24,15 +25,21 @@ def use_spmd(devices: int | None = None, *, auto: bool = False) -> None:
 
     Under torchrun it joins the other processes. Any call that needs the runtime starts it with the defaults.
     Repeating this is harmless, but another count is an error. Only after it is "plait" the name of a device.
+
+    With `auto`, plait from then on chooses shardings on the global mesh for whatever is not annotated: those with
+    the least estimated time among those that need at most `memory_cap` bytes on a device. The default cap is 85% of
+    a device's share of the memory.
     """
-    if auto:
-        raise NotImplementedError(
-            "use_spmd: this version of plait cannot choose shardings by itself. Use plait.parallelize(model, mesh)."
-        )
+    if memory_cap is not None:
+        _arguments.integer(memory_cap, "use_spmd: memory_cap", at_least=1)
+        if not auto:
+            raise ValueError("use_spmd: memory_cap bounds what plait chooses, so it needs auto=True.")
     count = None if devices is None else _arguments.integer(devices, "use_spmd: devices")
     with _starting:
         if _C.start(count, _processes.connect, signal.getsignal(signal.SIGINT) is signal.default_int_handler):
             _torch_setup.set_up()
+    if auto:
+        automatic.turn_on(memory_cap)
 
 
 def device() -> torch.device:

@@ -87,13 +87,7 @@ void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const Partition
   std::vector<Axes> axes = mesh.axes(spec, shape, "parallelize");
   Axes free = mesh.axes(fsdp_axes, "parallelize");
   for (const Axes& used : axes) free = without(free, used);
-  if (!shape.empty()) {
-    const int64_t dim = std::ranges::max(iota(shape.size()), {}, [&](int64_t d) {
-      return std::pair{axes[d].empty() && (shape[d] >= tile_count(free) || shape[d] == std::ranges::max(shape)),
-                       shape[d]};
-    });
-    axes[dim] = axes[dim] + free;
-  }
+  add_to_largest(axes, shape, free);
   check_on_device(tensor, "parallelize");
   Placement placement{Sharding::of_axes(shape, axes)};
   placement.sharding.stage = stage_on(mesh, stage);

@@ -11,6 +11,7 @@ namespace plait {
 void bind_meshes(pybind11::module_& module);
 void bind_tensors(pybind11::module_& module);
 void bind_compiled(pybind11::module_& module);
+void bind_planning(pybind11::module_& module);
 
 // Called once, with the GIL, before `current_python_line`.
 void prepare_python_lines();

@@ -8,6 +8,7 @@
 #include "compiler/overlap.h"
 #include "compiler/partition.h"
 #include "compiler/pipeline.h"
+#include "compiler/shared_work.h"
 #include "compiler/simplify.h"
 #include "compiler/stages.h"
 
@@ -22,7 +23,12 @@ Graph checked(const char* stage, Graph graph) {
 
 }  // namespace
 
-Graph compile(Graph graph, const Target& target) {
+// A message between processes costs about as much as sending 2 MiB. Within one it costs nothing.
+Target Target::of(int64_t devices_per_process, bool several_processes, bool has_gpus) {
+  return {several_processes ? 2 << 20 : 0, !has_gpus, joined({{1, has_gpus ? 1 : devices_per_process}})};
+}
+
+Graph distribute(Graph graph) {
   graph = simplify(checked("recorded", std::move(graph)));
   Layouts layouts = propagate(graph);
   // A decomposition changes what propagates, and may hold ops that need decomposing in their turn.
@@ -31,9 +37,14 @@ Graph compile(Graph graph, const Target& target) {
     layouts = propagate(graph);
   }
   Graph program = checked("partitioned", partition(graph, layouts));
-  if (has_stages(graph)) program = checked("pipelined", interleave_microbatches(place_on_stages(program, graph)));
-  graph = delay_reductions(std::move(program), target.bucket_bytes);
-  return checked("optimised", target.fuses ? fuse(std::move(graph)) : std::move(graph));
+  if (!has_stages(graph)) return program;
+  return checked("pipelined", interleave_microbatches(place_on_stages(program, graph)));
+}
+
+Graph finish(Graph program, const Target& target) {
+  program = delay_reductions(std::move(program), target.bucket_bytes);
+  if (target.fuses) program = fuse(std::move(program));
+  return checked("optimised", share_replicated_products(std::move(program), target.shared_memory));
 }
 
 }  // namespace plait

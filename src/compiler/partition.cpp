@@ -31,7 +31,10 @@ class Partitioner {
   }
 
   Graph run() {
-    for (const ValueId input : graph_.inputs) out_.inputs.push_back(define(input, input_sharding(input)));
+    for (const ValueId input : graph_.inputs) {
+      out_.inputs.push_back(define(input, input_sharding(input)));
+      out_.values.back().annotated_at = graph_.values[input].annotated_at;
+    }
     for (at_ = 0; at_ < std::ssize(graph_.nodes); ++at_) add_node();
     for (const ValueId output : graph_.outputs) {
       Value& value = out_.values[out_.outputs.emplace_back(home(output))];
@@ -197,6 +200,8 @@ class Partitioner {
 
   void add_constraint(const Node& source, ValueId tiled) {
     const ValueId result = source.results[0];
+    if (const Location line = graph_.values[result].annotated_at; line != Location::unknown)
+      out_.values[tiled].annotated_at = line;
     if (!has_stages_) {
       copies_[result] = {{tiled, at_}};
       return;

@@ -122,6 +122,7 @@ void Cut::number_values(const Lineages& also) {
       if (operand->id < 0) {
         operand->id = next++;
         inputs_.push_back(operand);
+        donated_.push_back(!outlives(*operand));
         if (operand->host.defined() && (outlives(*operand) || also.contains(operand->lineage)))
           outputs_.push_back(operand);
       }
@@ -151,12 +152,17 @@ Graph Cut::graph() const {
     std::vector<ValueId> operands;
     for (const LazyPtr& operand : entry.operands) {
       if (operand->id == std::ssize(ids))
-        ids.push_back(
-            graph.add_input({*operand->type, operand->known_placement(), operand->parameter, operand->per_device}));
+        ids.push_back(graph.add_input({*operand->type,
+                                       operand->known_placement(),
+                                       operand->parameter,
+                                       operand->per_device,
+                                       {},
+                                       without_module(operand->annotated_at)}));
       operands.push_back(ids[operand->id]);
     }
     const Node node{nullptr, std::move(operands), {}, scalar_count, origin, entry.location};
     for (const ValueId result : add_nodes(graph, *entry.recipe, node)) ids.push_back(result);
+    if (entry.recipe->placement) graph.values.back().annotated_at = without_module(entry.results[0]->annotated_at);
     scalar_count += static_cast<int>(entry.scalars.size());
   }
   for (const LazyPtr& output : outputs_) graph.outputs.push_back(ids[output->id]);

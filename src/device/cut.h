@@ -33,6 +33,8 @@ class Cut final : public Execution::Undo {
   std::vector<LazyPtr> inputs_and_outputs() const;
   bool outlives(const Lazy& value) const { return value.holders > 0 || (value.stamp == stamp_ && value.kept); }
 
+  // By input: whether nothing needs it afterwards.
+  const std::vector<bool>& donated() const { return donated_; }
   std::vector<Input> inputs() const;
   std::vector<c10::IValue> scalars() const;
   // From now on the outputs are on the devices.
@@ -51,6 +53,7 @@ class Cut final : public Execution::Undo {
   Tape taken_;
   std::vector<const Entry*> running_;
   std::vector<LazyPtr> inputs_;
+  std::vector<bool> donated_;
   std::vector<LazyPtr> outputs_;
   // What each output had on the host.
   std::vector<at::Tensor> snapshots_;

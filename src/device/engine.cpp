@@ -1,5 +1,6 @@
 #include "device/engine.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/GradMode.h>
 
 #include "base/message.h"
@@ -93,8 +94,11 @@ void Engine::sync() {
   recorder.keep_updated_tensors_in_place();
   ++epoch_;
   uploaded_bytes_ = partial_cuts_ = lone_cuts_ = 0;
+  captured_ops_ = 0;
   too_long_ = uses_parameters_ = false;
-  launch(nullptr);
+  if (!rehearsal_) return launch(nullptr);
+  if (const std::unique_ptr<Cut> cut = rehearsal_->cut(tape_); !cut->empty())
+    rehearsal_->add(*cut, programs_.graph_of(*cut), /*runs=*/false);
 }
 
 void Engine::wait() {
@@ -115,11 +119,16 @@ bool Engine::runs_only_ancestors(const Lazy& value, const Cell& cell) {
 
 void Engine::materialize(const at::Tensor& tensor) {
   TORCH_CHECK(diverted_ == nullptr, kCannotRun);
+  const Location line = locate();
   std::unique_lock lock(mutex_);
   raise_if_failed();
   const LazyPtr& value = cell_of(tensor).content().value;
   while (value && value->is_pending()) {
-    if (runs_only_ancestors(*value, cell_of(tensor))) {
+    TORCH_CHECK(!rehearsal_ || !value->from_parameter, "plait.explain runs nothing, but ",
+                to_string(with_backward_line(line)),
+                " reads a value that depends on the parameters. Leave that read out of the function, and return "
+                "the tensor instead.");
+    if (rehearsal_ || runs_only_ancestors(*value, cell_of(tensor))) {
       launch(value.get());
       PLAIT_ASSERT(!value->is_pending());
     } else {
@@ -152,6 +161,7 @@ void Engine::launch(const Lazy* target, Cut::Scope scope) {
   try {
     if (shared) agreement_->settle(cut, tape_, target);
     if (cut->empty()) return;
+    if (rehearsal_) rehearsal_->add(*cut, programs_.graph_of(*cut), /*runs=*/true);
     std::vector<Input> inputs = cut->inputs();
     if (shared) agreement_->restrict_donation(inputs);
     execution = runtime_.prepare(programs_.get(*cut), std::move(inputs), cut->scalars(), shared);
@@ -165,6 +175,7 @@ void Engine::launch(const Lazy* target, Cut::Scope scope) {
     tape_.fail_from(first, std::current_exception());
     throw;
   }
+  execution->trace = trace_;
   execution->locations.reserve(cut->running().size());
   for (const Entry* entry : cut->running()) execution->locations.push_back(entry->location);
   // What one process runs alone must not change how the others' programs see an upload.
@@ -204,7 +215,68 @@ void Engine::cut_if_due(c10::ArrayRef<c10::IValue> arguments) {
     return cell.written_in == epoch_ && cell.parameter;
   };
   if (diverted_ != nullptr) return;
+  for (size_t i = 0; chooses_shardings_ && c10::GradMode::is_enabled() && i < arguments.size(); ++i) {
+    if (arguments[i].isTensor()) free_for_training(arguments[i].toTensor());
+  }
   if (too_long_ || (c10::GradMode::is_enabled() && std::ranges::any_of(arguments, is_updated_weight))) sync();
+}
+
+// Shardings are chosen for what is on the host. So a weight that was computed before its first training step, as by
+// its initialisation or an evaluation, goes back there.
+void Engine::free_for_training(const at::Tensor& tensor) {
+  if (!is_plait(tensor) || !tensor.requires_grad() || cell_of(tensor).has_trained) return;
+  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  if (!base.is_leaf()) return;
+  Recorder recorder;
+  Cell& cell = cell_of(tensor);
+  const LazyPtr value = cell.content().value;
+  if (rehearsal_ || cell.has_trained.exchange(true) || cell.content().annotation) return;
+  if (!value || value->host.defined() || value->per_device) return;
+  if (value->is_pending()) launch(value.get());
+  runtime_.wait_for_all();
+  raise_if_failed();
+  value->rethrow_if_failed();
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  cell.set_value(recorder.upload(recorder.assemble(*value->buffer).clone()));
+  // Otherwise it would count as updated in place, and keep the sharding that it had.
+  std::erase_if(tape_.writes, [&](const Write& write) { return write.cell._unsafe_get_target() == &cell; });
+  cell.written_in = 0;
+}
+
+std::shared_ptr<Trace> Engine::exchange_trace(std::shared_ptr<Trace> trace) {
+  const std::scoped_lock lock(mutex_);
+  TORCH_CHECK(!trace || !trace_, "plait.trace: another trace is being taken.");
+  runtime_.wait_for_all();
+  return std::exchange(trace_, std::move(trace));
+}
+
+void Engine::choose_shardings(AutoSharding options) {
+  const std::scoped_lock lock(mutex_);
+  programs_.choose_shardings(std::move(options));
+  chooses_shardings_ = true;
+}
+
+void Engine::begin_rehearsal() {
+  wait();
+  const std::scoped_lock lock(mutex_);
+  TORCH_CHECK(!rehearsal_, "plait.explain cannot be called within itself.");
+  before_rehearsal_ = {runtime_.metrics(), programs_.compiles};
+  rehearsal_ = std::make_unique<Rehearsal>(tape_, serial_);
+}
+
+void Engine::enter_module(std::string name) {
+  const std::scoped_lock lock(mutex_);
+  if (rehearsal_) rehearsal_->enter_module(std::move(name));
+}
+
+std::vector<RehearsedProgram> Engine::end_rehearsal() {
+  const std::scoped_lock lock(mutex_);
+  PLAIT_ASSERT(rehearsal_ != nullptr);
+  runtime_.wait_for_all();
+  runtime_.set_counts(before_rehearsal_);
+  programs_.compiles = before_rehearsal_.compiles;
+  ++epoch_;
+  return std::exchange(rehearsal_, nullptr)->end(tape_);
 }
 
 RecipePtr Engine::find_recipe(const Key& key) {

@@ -9,6 +9,7 @@
 
 #include "device/agreement.h"
 #include "device/program_cache.h"
+#include "device/rehearsal.h"
 #include "device/view_plan.h"
 #include "runtime/runtime.h"
 
@@ -40,6 +41,15 @@ class Engine {
   Report report();
   void reset_report();
 
+  // From now on, the runs go into `trace`, which may be null. Waits for those before, and gives their trace.
+  std::shared_ptr<Trace> exchange_trace(std::shared_ptr<Trace> trace);
+  void choose_shardings(AutoSharding options);
+
+  // Between these, a sync compiles and runs nothing, and only what depends on no parameter can be read.
+  void begin_rehearsal();
+  void enter_module(std::string name);
+  std::vector<RehearsedProgram> end_rehearsal();
+
   // To be called before an op is recorded. Cuts a tape that has grown too long, and a step that was never synced
   // when the next one starts to use the new weights.
   void cut_if_due(c10::ArrayRef<c10::IValue> arguments);
@@ -68,6 +78,7 @@ class Engine {
   Engine(const std::vector<c10::Device>& places, Peers* peers);
 
   std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
+  void free_for_training(const at::Tensor& tensor);
   // These need the mutex.
   Tape& current_tape() { return diverted_ != nullptr ? *diverted_ : tape_; }
   bool runs_only_ancestors(const Lazy& value, const Cell& cell);
@@ -91,11 +102,17 @@ class Engine {
   int64_t partial_cuts_ = 0;
   int64_t lone_cuts_ = 0;
   int64_t uploaded_bytes_ = 0;
+  size_t captured_ops_ = 0;
   bool uses_parameters_ = false;
   std::atomic<bool> too_long_{false};
   // The annotated parameters.
   std::vector<std::pair<WeakTensor, c10::weak_intrusive_ptr<Cell>>> parameters_;
   std::map<std::string, int64_t> gathered_on_host_;
+  std::shared_ptr<Trace> trace_;
+  std::atomic<bool> chooses_shardings_{false};
+  std::unique_ptr<Rehearsal> rehearsal_;
+  // What a rehearsal's reads must not change.
+  Report before_rehearsal_;
 };
 
 }  // namespace plait

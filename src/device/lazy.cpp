@@ -68,6 +68,7 @@ void Cell::set(Content content) {
   set_value(std::move(content.value));
   content_.layout = std::move(content.layout);
   content_.annotation = std::move(content.annotation);
+  content_.annotated_at = content.annotated_at;
 }
 
 void Cell::set_value(LazyPtr value) {
@@ -91,6 +92,10 @@ Cell& cell_of(const c10::Storage& storage) {
               "plait: this tensor was made from a raw address, but tensors on the plait device have no memory that "
               "other code can reach. Move the data with .cpu() and .to('plait') instead.");
   return *cell;
+}
+
+c10::weak_intrusive_ptr<Cell> weak_reference(Cell& cell) {
+  return c10::weak_intrusive_ptr<Cell>(c10::intrusive_ptr<Cell>::reclaim_copy(&cell));
 }
 
 c10::DataPtr allocate_cell(size_t bytes, c10::intrusive_ptr<Cell> cell) {

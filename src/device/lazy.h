@@ -40,6 +40,9 @@ struct Lazy {
 
   // That of an annotation. A buffer has its own.
   PlacementPtr placement;
+  Location annotated_at = Location::unknown;
+  // During a rehearsal: what its buffer would have.
+  PlacementPtr rehearsed;
   bool parameter = false;
   bool from_parameter = false;
   bool per_device = false;
@@ -61,7 +64,9 @@ struct Lazy {
   bool feeds_shared = false;
 
   bool is_pending() const { return !host.defined() && !buffer && !error; }
-  const PlacementPtr& known_placement() const { return buffer ? buffer->placement : placement; }
+  // Null unless it is computed.
+  const PlacementPtr& computed_placement() const { return buffer ? buffer->placement : rehearsed; }
+  const PlacementPtr& known_placement() const { return computed_placement() ? computed_placement() : placement; }
   void rethrow_if_failed() const;
 };
 
@@ -75,6 +80,7 @@ struct Content {
   LayoutPtr layout;
   // Every value that is written is constrained to it.
   PlacementPtr annotation;
+  Location annotated_at = Location::unknown;
 };
 
 class Cell final : public c10::intrusive_ptr_target {
@@ -93,7 +99,12 @@ class Cell final : public c10::intrusive_ptr_target {
 
   // The annotations of views that cover only a part, by their geometry, the newest last.
   std::vector<std::pair<Key, PlacementPtr>> view_annotations;
+  // Counts the cells of the process.
+  static inline std::atomic<uint64_t> next_number{0};
+  const uint64_t number = next_number++;
   bool parameter = false;
+  // With automatic sharding: whether it has been part of a training step, which decided its sharding.
+  std::atomic<bool> has_trained{false};
   // Whether a tensor is registered to have its gradient follow the annotation.
   bool tracked = false;
   // The thread that last used it in a forward pass, and so the one that may touch that gradient.
@@ -112,6 +123,7 @@ class Cell final : public c10::intrusive_ptr_target {
 
 bool is_plait(const at::Tensor& tensor);
 Cell& cell_of(const c10::Storage& storage);
+c10::weak_intrusive_ptr<Cell> weak_reference(Cell& cell);
 inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()); }
 
 // Gives each storage a cell, and a range of addresses that is its own but is never dereferenced.

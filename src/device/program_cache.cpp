@@ -38,12 +38,25 @@ std::string first_difference(const Graph& before, const Graph& now) {
 
 std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut) {
   if (const auto* known = programs_.find(cut.key())) return *known;
-  Graph graph = cut.graph();
-  if (!warned_) watch_for_recompiling(graph);
+  Graph graph = graph_of(cut);
+  if (!warned_ && !graph.nodes.empty()) watch_for_recompiling(graph);
   auto executable = std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_);
   ++compiles;
   const size_t cost = (executable->steps.size() + 4) * (topology_.local_count + 1);
   return programs_.insert(cut.key(), executable, std::min(cost, kMaxProgramCost));
+}
+
+Graph ProgramCache::graph_of(const Cut& cut) const {
+  try {
+    return automatic_ ? plait::choose_shardings(cut.graph(), cut.donated(), *automatic_) : cut.graph();
+  } catch (const std::invalid_argument& nothing_fits) {
+    C10_THROW_ERROR(OutOfMemoryError, nothing_fits.what());
+  }
+}
+
+void ProgramCache::choose_shardings(AutoSharding options) {
+  automatic_ = std::move(options);
+  programs_ = decltype(programs_)(kCapacity);
 }
 
 void ProgramCache::watch_for_recompiling(const Graph& graph) {

@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "compiler/choose.h"
 #include "device/cut.h"
 
 namespace plait {
@@ -12,6 +13,9 @@ class ProgramCache {
   explicit ProgramCache(const Topology& topology) : topology_(topology) {}
 
   std::shared_ptr<const Executable> get(const Cut& cut);
+  // The cut's graph, with any shardings that are chosen automatically.
+  Graph graph_of(const Cut& cut) const;
+  void choose_shardings(AutoSharding options);
 
   int64_t compiles = 0;
 
@@ -25,8 +29,10 @@ class ProgramCache {
   void watch_for_recompiling(const Graph& graph);
 
   Topology topology_;
+  std::optional<AutoSharding> automatic_;
   // The cost of a program is its nodes, for every device and once more: some hundred megabytes in all.
-  Cache<std::shared_ptr<const Executable>> programs_{600'000};
+  static constexpr size_t kCapacity = 600'000;
+  Cache<std::shared_ptr<const Executable>> programs_{kCapacity};
   std::map<std::pair<Location, Location>, Step> steps_;
   bool warned_ = false;
 };

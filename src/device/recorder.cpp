@@ -21,10 +21,6 @@ constexpr int64_t kMaxUploadedBytes = int64_t{1} << 29;
 // A loop that marks ever new slices of one tensor must not grow without bound either.
 constexpr size_t kMaxViewAnnotations = 256;
 
-c10::weak_intrusive_ptr<Cell> weak_reference(Cell& cell) {
-  return c10::weak_intrusive_ptr<Cell>(c10::intrusive_ptr<Cell>::reclaim_copy(&cell));
-}
-
 Key view_key(const at::Tensor& tensor) {
   Key key{tensor.storage_offset()};
   append_geometry(key, tensor);
@@ -54,8 +50,15 @@ at::Tensor view_on_host(const at::Tensor& whole, const Layout& layout, const at:
   return memory.as_strided(view.sizes(), view.strides(), memory.storage_offset() + view.storage_offset());
 }
 
-Recorder::Recorder()
-    : engine_(Engine::get()), location_(with_backward_line(engine_.locate())), lock_(engine_.mutex_) {}
+Recorder::Recorder() : engine_(Engine::get()), location_(engine_.locate()), lock_(engine_.mutex_) {
+  location_ = with_backward_line(engine_.rehearsal_ ? engine_.rehearsal_->within_module(location_) : location_);
+}
+
+Cell& Recorder::touch(const at::Tensor& tensor) {
+  Cell& cell = cell_of(tensor);
+  if (engine_.rehearsal_) engine_.rehearsal_->remember(cell);
+  return cell;
+}
 
 const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalars) {
   bool from_parameter = false;
@@ -80,7 +83,9 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
   }
   std::vector<Entry>& entries = engine_.current_tape().entries;
   engine_.uses_parameters_ |= from_parameter || recipe->parameter;
-  if (entries.size() >= (engine_.uses_parameters_ ? kMaxEntries : kMaxEntriesWithoutParameters) ||
+  if (recipe->body) engine_.captured_ops_ += recipe->body->steps.size();
+  if (entries.size() + engine_.captured_ops_ >=
+          (engine_.uses_parameters_ ? kMaxEntries : kMaxEntriesWithoutParameters) ||
       engine_.uploaded_bytes_ > kMaxUploadedBytes)
     engine_.too_long_ = true;
   return entries
@@ -121,7 +126,8 @@ LazyPtr Recorder::conform(LazyPtr value, const TensorType& type) {
   return value;
 }
 
-LazyPtr Recorder::constrain(LazyPtr value, const PlacementPtr& placement, bool parameter) {
+LazyPtr Recorder::constrain(LazyPtr value, const PlacementPtr& placement, bool parameter,
+                            std::optional<Location> line) {
   TORCH_CHECK_VALUE(!value->per_device,
                     "plait: a per-device tensor has no sharding. Return it from shard_map, or pass it through "
                     "disable_manual_sharding, before it is annotated or written to an annotated tensor.");
@@ -131,6 +137,7 @@ LazyPtr Recorder::constrain(LazyPtr value, const PlacementPtr& placement, bool p
     // This adds nothing to the tape, so a loader's thread does not disturb the step's graph.
     LazyPtr placed = upload(value->host);
     placed->placement = placement;
+    placed->annotated_at = line.value_or(location_);
     placed->parameter = parameter;
     placed->from_parameter = value->from_parameter || parameter;
     return placed;
@@ -142,7 +149,9 @@ LazyPtr Recorder::constrain(LazyPtr value, const PlacementPtr& placement, bool p
     recipe.parameter = parameter;
     return ops::unary(ops::kConstrain);
   };
-  return apply(recipes().own(ops::kConstrain, {}, *value->type, details, make), {value});
+  value = apply(recipes().own(ops::kConstrain, {}, *value->type, details, make), {value});
+  value->annotated_at = line.value_or(location_);
+  return value;
 }
 
 LazyPtr Recorder::follow(const Chain& chain, LazyPtr value) {
@@ -152,7 +161,7 @@ LazyPtr Recorder::follow(const Chain& chain, LazyPtr value) {
 
 // The storage's content, with zeros if nothing was written yet.
 const Content& Recorder::settled_content(const at::Tensor& tensor) {
-  Cell& cell = cell_of(tensor);
+  Cell& cell = touch(tensor);
   if (cell.content().value) return cell.content();
   Content content = cell.content();
   if (!content.layout) content.layout = covering_layout(tensor);
@@ -161,7 +170,8 @@ const Content& Recorder::settled_content(const at::Tensor& tensor) {
     content.layout = contiguous_layout({{length}, from_torch(tensor.scalar_type())});
   }
   content.value = full(content.layout->type, 0);
-  if (content.annotation) content.value = constrain(content.value, content.annotation, cell.parameter);
+  if (content.annotation)
+    content.value = constrain(content.value, content.annotation, cell.parameter, content.annotated_at);
   cell.set(std::move(content));
   return cell.content();
 }
@@ -185,6 +195,7 @@ const LazyPtr& Recorder::read_whole(const at::Tensor& tensor) {
     content.value->from_parameter = true;
   }
   content.value->parameter |= cell.parameter;
+  if (content.annotation) content.value->annotated_at = content.annotated_at;
   return content.value;
 }
 
@@ -229,7 +240,8 @@ void Recorder::store(Cell& cell, LazyPtr value) {
   TORCH_CHECK_VALUE(!value->per_device || !cell.parameter || (before.value && before.value->per_device),
                     "plait: a per-device tensor cannot be written to a whole parameter. If it is the parameter's "
                     "gradient, pass the parameter through shard_map or enable_manual_sharding before using it.");
-  if (before.annotation) value = constrain(std::move(value), before.annotation, cell.parameter);
+  if (before.annotation)
+    value = constrain(std::move(value), before.annotation, cell.parameter, before.annotated_at);
   if (before.value) {
     engine_.current_tape().writes.push_back({weak_reference(cell), before, engine_.serial_});
     if (value->host.defined() && !cell.parameter) engine_.uploaded_bytes_ += value->type->bytes();
@@ -253,7 +265,7 @@ void Recorder::write(const at::Tensor& tensor, LazyPtr value) {
 void Recorder::write_distinct(const at::Tensor& tensor, LazyPtr value) {
   if (tensor.numel() == 0) return;
   value = apply_sign_bits(tensor, std::move(value));
-  Cell& cell = cell_of(tensor);
+  Cell& cell = touch(tensor);
   const Content& content = cell.content();
   if (!content.value && !content.annotation && !(content.layout && has_layout(tensor, *content.layout))) {
     if (LayoutPtr layout = covering_layout(tensor)) cell.set({nullptr, std::move(layout), nullptr});
@@ -286,7 +298,7 @@ void Recorder::rebase(const at::Tensor& tensor, LayoutPtr layout) {
 }
 
 void Recorder::annotate(const at::Tensor& tensor, const PlacementPtr& placement, bool parameter) {
-  Cell& cell = cell_of(tensor);
+  Cell& cell = touch(tensor);
   LayoutPtr layout = covering_layout(tensor);
   if (!layout) {
     if (placement && cell.content().value && cell.content().value->per_device)
@@ -309,6 +321,7 @@ void Recorder::annotate(const at::Tensor& tensor, const PlacementPtr& placement,
     content.value = constrain(content.value, std::make_shared<Placement>(Sharding::replicated(tensor.dim())));
   }
   content.annotation = placement;
+  content.annotated_at = placement ? location_ : Location::unknown;
   cell.set(std::move(content));
 }
 
@@ -321,6 +334,8 @@ PlacementPtr Recorder::annotation_of(const at::Tensor& tensor) {
 
 void Recorder::resize(const c10::Storage& storage, size_t bytes) {
   Cell& cell = cell_of(storage);
+  TORCH_CHECK(!engine_.rehearsal_ || engine_.rehearsal_->has_made(cell),
+              "plait.explain could not undo resizing a tensor that was made before it.");
   const Content old = cell.content();
   const size_t old_bytes = storage.nbytes();
   if (bytes == old_bytes) return;
@@ -346,14 +361,14 @@ void Recorder::resize(const c10::Storage& storage, size_t bytes) {
 }
 
 void Recorder::place_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
-  Cell& cell = cell_of(gradient);
+  Cell& cell = touch(gradient);
   const LazyPtr& value = cell.content().value;
   if (!value || !value->is_pending() || value->per_device || cell.content().annotation) return;
   const PlacementPtr annotation = annotation_of(parameter);
   LayoutPtr layout = covering_layout(gradient);
   if (!annotation || !layout || gradient.sizes() != parameter.sizes()) return;
   rebase(gradient, std::move(layout));
-  cell.set_value(constrain(value, annotation));
+  cell.set_value(constrain(value, annotation, false, cell_of(parameter).content().annotated_at));
   cell.stamp = engine_.epoch_;
 }
 
@@ -363,9 +378,10 @@ void Recorder::keep_updated_tensors_in_place() {
     if (!cell || std::exchange(cell->stamp, engine_.epoch_.load()) == engine_.epoch_) continue;
     const Content& now = cell->content();
     const Lazy& before = *write.before.value;
-    if (now.annotation || !before.buffer || before.per_device || now.layout != write.before.layout) continue;
+    if (now.annotation || !before.computed_placement() || before.per_device || now.layout != write.before.layout)
+      continue;
     if (now.value->per_device || now.value->error) continue;
-    cell->set_value(constrain(now.value, before.buffer->placement, now.value->parameter));
+    cell->set_value(constrain(now.value, before.computed_placement(), now.value->parameter, Location::unknown));
   }
 }
 

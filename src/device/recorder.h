@@ -35,7 +35,9 @@ class Recorder {
   LazyPtr full(const TensorType& type, const c10::Scalar& value);
   // Changes the dtype, then broadcasts.
   LazyPtr conform(LazyPtr value, const TensorType& type);
-  LazyPtr constrain(LazyPtr value, const PlacementPtr& placement, bool parameter = false);
+  // `line` is that of the annotation, if it is not the current one.
+  LazyPtr constrain(LazyPtr value, const PlacementPtr& placement, bool parameter = false,
+                    std::optional<Location> line = std::nullopt);
 
   // On a tensor that covers its storage, the annotation is the storage's from then on. On a part of a storage, it
   // constrains the reads of that view. A null placement removes it.
@@ -50,6 +52,8 @@ class Recorder {
   void keep_updated_tensors_in_place();
 
  private:
+  // The tensor's cell, for a read or a change.
+  Cell& touch(const at::Tensor& tensor);
   const Content& settled_content(const at::Tensor& tensor);
   void note_parameter(const at::Tensor& tensor, Cell& cell);
   LazyPtr follow(const Chain& chain, LazyPtr value);

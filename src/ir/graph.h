@@ -37,6 +37,8 @@ struct Value {
   bool per_device = false;
   // Filled in by the partitioner.
   Sharding sharding{};
+  // The line of the annotation that the placement comes from, for reports. It is no part of a graph's key.
+  Location annotated_at = Location::unknown;
 };
 
 struct Node {

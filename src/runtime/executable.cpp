@@ -5,7 +5,6 @@
 #include "compiler/overlap.h"
 #include "compiler/reshard.h"
 #include "ir/ops.h"
-#include "runtime/shared_work.h"
 
 namespace plait {
 namespace {
@@ -104,8 +103,7 @@ void Counts::add(const Counts& other) {
   for (size_t d = 0; d < bytes_received.size(); ++d) bytes_received[d] += other.bytes_received[d];
 }
 
-Executable::Executable(Graph compiled, const Topology& topology)
-    : program(share_replicated_products(std::move(compiled), topology.shared_memory_axes())) {
+Executable::Executable(Graph compiled, const Topology& topology) : program(std::move(compiled)) {
   const int64_t device_count = topology.device_count();
   counts.bytes_received.resize(device_count);
   ExchangePlanner planner(topology);

@@ -1,6 +1,7 @@
 #include "runtime/execution.h"
 
 #include "base/message.h"
+#include "compiler/cost.h"
 #include "runtime/pieces.h"
 
 namespace plait {
@@ -70,14 +71,19 @@ bool Execution::run(int64_t device, Streams& streams) {
     streams.drain();
     if (reach().links != nullptr) reach().peers->throw_if_broken();
   });
+  if (trace) trace->add(run.events);
   return called && finished;
 }
 
 void Execution::abort() { transport_.abort(); }
 
+Location Execution::line_of(int origin) const {
+  return origin >= 0 && origin < std::ssize(locations) ? locations[origin] : Location::unknown;
+}
+
 void Execution::note_failure(int origin) {
-  const Location location = origin >= 0 && origin < std::ssize(locations) ? locations[origin] : Location::unknown;
-  const std::string context = concat("The op was called at ", to_string(location), ", and plait ran it later.");
+  const std::string context =
+      concat("The op was called at ", to_string(line_of(origin)), ", and plait ran it later.");
   std::exception_ptr error;
   try {
     throw;
@@ -149,7 +155,7 @@ void Execution::run_steps(Run& run) {
     }
     if (executable_->steps[n].flushes) reach().peers->flush();
     try {
-      run_step(n, run);
+      trace ? trace_step(n, run) : run_step(n, run);
     } catch (const std::exception&) {
       if (reach().peers == nullptr || n >= commit_point_ || executable_->steps[n].exchange) throw;
       note_failure(run.origin);
@@ -162,6 +168,18 @@ void Execution::run_steps(Run& run) {
     at::Tensor& output = values[program.outputs[i]];
     if (output.defined()) outputs_[i]->shards[device] = output = compact(std::move(output));
   }
+}
+
+void Execution::trace_step(size_t index, Run& run) {
+  const auto start = std::chrono::steady_clock::now();
+  run_step(index, run);
+  const Node& node = executable_->program.nodes[index];
+  const Step& step = executable_->steps[index];
+  const bool moves = step.exchange && step.exchange->roles[run.device].bytes_received > 0;
+  if (!moves && (is_view(node) || !stage_of(executable_->program, node).has(run.device))) return;
+  const bool is_counted = step.exchange && step.exchange->kind != "none";
+  run.events.push_back({is_counted ? step.exchange->kind : node.call->op, is_counted, line_of(node.origin),
+                        run.device, start, std::chrono::steady_clock::now()});
 }
 
 // A device of another stage has nothing to give, but its part of the exchange needs a dtype and a place.

@@ -7,6 +7,7 @@
 
 #include "runtime/buffer.h"
 #include "runtime/executable.h"
+#include "runtime/trace.h"
 #include "runtime/transport.h"
 
 namespace plait {
@@ -51,6 +52,8 @@ class Execution {
   std::unique_ptr<Undo> undo;
   // By recorded op. A program is shared by the graphs that differ only in where they were recorded.
   std::vector<Location> locations;
+  // May be null.
+  std::shared_ptr<Trace> trace;
   // The earliest that any device met.
   std::optional<Failure> failure;
 
@@ -64,10 +67,13 @@ class Execution {
     // A kernel has failed. The device goes on with zeros, so that other processes are not left waiting.
     bool idle = false;
     at::Tensor nothing{};
+    std::vector<TraceEvent> events{};
   };
 
   void run_steps(Run& run);
   void run_step(size_t index, Run& run);
+  void trace_step(size_t index, Run& run);
+  Location line_of(int origin) const;
   const at::Tensor& source_of(const Node& exchange, Run& run) const;
   void commit(int64_t device);
   void agree_on_failure(Peers& peers);

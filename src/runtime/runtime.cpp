@@ -131,6 +131,11 @@ Metrics Runtime::metrics() {
   return now;
 }
 
+void Runtime::set_counts(const Metrics& counts) {
+  const std::scoped_lock lock(mutex_);
+  metrics_ = counts;
+}
+
 void Runtime::reset_metrics() {
   const std::scoped_lock lock(mutex_);
   metrics_ = {};

@@ -51,6 +51,8 @@ class Runtime {
 
   Metrics metrics();
   void reset_metrics();
+  // Leaves the peak as it is.
+  void set_counts(const Metrics& counts);
 
  private:
   struct Launched {

@@ -29,6 +29,15 @@ bool Sharding::is_plain() const {
   return std::ranges::all_of(dims, [](const Tiling& tiling) { return tiling.size() <= 1; });
 }
 
+void add_to_largest(std::vector<Axes>& axes, const Shape& shape, const Axes& more) {
+  if (shape.empty()) return;
+  const int64_t dim = std::ranges::max(iota(shape.size()), {}, [&](int64_t d) {
+    return std::pair{axes[d].empty() && (shape[d] >= tile_count(more) || shape[d] == std::ranges::max(shape)),
+                     shape[d]};
+  });
+  axes[dim] = axes[dim] + more;
+}
+
 Shape local_shape(const Sharding& sharding, const Shape& shape, int64_t device) {
   Shape local(shape.size());
   for (size_t d = 0; d < shape.size(); ++d) local[d] = local_size(sharding.dims[d], shape[d], device);

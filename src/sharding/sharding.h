@@ -48,6 +48,10 @@ struct Sharding {
   bool operator==(const Sharding&) const = default;
 };
 
+// Adds `more` to the axes of the largest dimension that is still whole, or if there is none, to those of the
+// largest.
+void add_to_largest(std::vector<Axes>& axes, const Shape& shape, const Axes& more);
+
 Shape local_shape(const Sharding& sharding, const Shape& shape, int64_t device);
 // A device's shard of a plain sharding.
 std::vector<Range> local_box(const Sharding& sharding, const Shape& shape, int64_t device);

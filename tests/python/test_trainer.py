@@ -124,6 +124,15 @@ def test_any_mesh_gives_the_losses_of_one_device(config, one_device, options):
     assert losses(config.parent / "run") == pytest.approx(losses(one_device), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "axes", [["dp_shard", "tp", "pp"], ["dp_replicate", "dp_shard", "cp", "tp", "pp"]], ids=len
+)
+def test_pipelines_give_the_losses_of_one_device(config, one_device, axes):
+    options = [f"--mesh.{axis}=2" for axis in axes]
+    assert "A sample:" in in_new_process(None, train, config, *options, "--output.sample_tokens=2")
+    assert losses(config.parent / "run") == pytest.approx(losses(one_device), rel=1e-4)
+
+
 def interrupted(config, number, step, *options):
     """The process sends itself the signal in the middle of that step."""
     train_step = loop.train_step

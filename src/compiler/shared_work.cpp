@@ -1,4 +1,4 @@
-#include "runtime/shared_work.h"
+#include "compiler/shared_work.h"
 
 #include "compiler/reshard.h"
 #include "ir/ops.h"

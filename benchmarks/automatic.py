@@ -1,0 +1,53 @@
+"""Sets what `use_spmd(auto=True)` chooses against layouts made by hand, and times its choice for a large model."""
+
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import plait
+from contenders import LAYOUTS
+from plait import _C
+from plait.planning.automatic import GPU_RATES
+from run import race
+from workloads import Llama
+
+LLAMA_8B = Llama(4096, 32, 32, 8, 14336, 128256, batch=8, sequence=4096)
+
+
+def choose_for_8b() -> str:
+    """For 32 GPUs of 80 GB that are not there, so the step is only rehearsed."""
+    plait.use_spmd(1)
+    mesh = _C.Mesh.of_sizes([("x", 4), ("y", 2), ("z", 4)], 32)
+    cluster = _C.Cluster(devices=32, devices_per_host=8, memory_bytes=68 * 10**9, has_gpus=True, **GPU_RATES)
+    with torch.device("meta"):
+        model = LLAMA_8B.model()
+    for tensor in model.to_empty(device=plait.device()).parameters():
+        tensor.data.copy_(torch.zeros(()))  # on the host, as one number
+    optimizer, ids = torch.optim.AdamW(model.parameters()), LLAMA_8B.inputs()["input_ids"].to(plait.device())
+    _C.choose_shardings(mesh, cluster)
+    _C.begin_rehearsal()
+    with torch.autocast("plait"):
+        model(input_ids=ids, labels=ids).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    start = time.perf_counter()
+    plait.sync()
+    seconds = time.perf_counter() - start
+    program, layer = _C.end_rehearsal()[-1], model.model.layers[1]
+    specs = [chosen and chosen["spec"] for chosen in program.inputs_of([*layer.mlp.parameters()], [mesh])]
+    peak = program.estimate(cluster, [mesh], False)["stages"][0]["peak_bytes"]
+    return (
+        f"Llama 8B on 4 x 2 x 4: chosen in {seconds:.1f} s. An MLP gets {specs}, with {peak / 1e9:.0f} GB a device."
+    )
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        print(pool.submit(choose_for_8b).result(), flush=True)
+    for workload in sys.argv[1:] or ["small", "gpt2", "vit"]:
+        seconds = race(workload, list(LAYOUTS), rounds=3)
+        chosen, best = seconds.pop("auto"), min(seconds, key=seconds.__getitem__)
+        print(f"{workload}: auto takes {chosen / seconds[best]:.2f}x the time of the best by hand, {best}.")

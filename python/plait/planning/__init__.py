@@ -1,0 +1,1 @@
+"""Seeing a step's plan before it runs, and choosing one."""

@@ -1,0 +1,112 @@
+"""use_spmd(auto=True). It lasts as long as the process, so each test has its own."""
+
+import copy
+
+import pytest
+import torch
+
+import plait
+from job import run_job
+from support import in_new_process, llama, put, relative_error
+from test_llama import Training
+from test_models import MODELS, build, check_model
+
+
+def start(memory_cap=None, **sizes):
+    plait.use_spmd(auto=True, memory_cap=memory_cap)
+    plait.set_global_mesh(plait.make_mesh(**sizes) if sizes else None)
+
+
+def check_models():
+    start(x=2, y=2)
+    for name in "llama", "gpt2", "vit":
+        class_name, settings, make_inputs = MODELS[name]
+        plait.reset_metrics()
+        wide = {"n_embd": 256} if name == "gpt2" else {"hidden_size": 256, "intermediate_size": 512}
+        check_model(build(class_name, settings | wide), make_inputs(), lambda model, *_: model.to("plait"))
+        assert plait.metrics()["collectives"]
+
+
+def test_models_give_the_cpus_numbers():
+    in_new_process(4, check_models)
+
+
+def train(reference, model, shape):
+    expected, actual = Training(reference), Training(model)
+    for step, ids in enumerate(torch.randint(128, (6, *shape))):
+        compiles = plait.metrics()["compiles"]
+        assert actual.step(ids) == pytest.approx(expected.step(ids), rel=1e-4)
+        assert step < 3 or plait.metrics()["compiles"] == compiles
+    for name, weight in reference.named_parameters():
+        assert relative_error(model.get_parameter(name), weight) < 1e-4, name
+
+
+def tiles(model, name):
+    return plait.sharding_of(model.get_parameter(f"model.layers.1.{name}.weight")).tiles
+
+
+def wide_llama():
+    return llama(3, hidden_size=256, intermediate_size=768, num_key_value_heads=4)
+
+
+def choose_for(shape, memory_cap=None):
+    start(memory_cap)
+    reference = wide_llama()
+    model = copy.deepcopy(reference).to("plait")
+    train(reference, model, shape)
+    logits = model(input_ids=put(torch.randint(128, shape))).logits
+    plait.sync()
+    weights = [tiles(model, name) for name in ("mlp.up_proj", "mlp.down_proj", "self_attn.o_proj")]
+    return weights, plait.sharding_of(logits).tiles, plait.metrics()["peak_bytes"]
+
+
+def test_a_small_batch_splits_the_weights_and_a_large_one_the_rows():
+    weights, logits, _ = in_new_process(4, choose_for, (1, 8))
+    assert (weights, logits[0]) == ([(4, 1), (1, 4), (1, 4)], 1)
+    assert in_new_process(4, choose_for, (16, 64))[1] == (4, 1, 1)
+
+
+def test_it_keeps_under_the_cap_or_says_by_how_much_it_cannot():
+    state = 4 * sum(p.nbytes for p in wide_llama().parameters())
+    assert in_new_process(4, choose_for, (4, 16), state // 3)[2] < state // 3
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"needs an estimated \d+\.\d MiB on a device, which is \d\.\d MiB over"
+    ):
+        in_new_process(4, choose_for, (4, 16), state // 8)
+
+
+def keep_annotations():
+    start(x=2, y=2)
+    reference = wide_llama()
+    model = copy.deepcopy(reference).to("plait")
+    plait.mark_sharding(model.model.layers[1].mlp.up_proj.weight, plait.get_global_mesh(), (None, "y"))
+    train(reference, model, (4, 8))
+    assert tiles(model, "mlp.up_proj") == (1, 2)
+
+
+def test_annotations_hold():
+    in_new_process(4, keep_annotations)
+
+
+def train_what_was_made_on_the_device():
+    start()
+    with torch.device("plait"):
+        model = wide_llama()
+    model.model.embed_tokens.requires_grad_(False)
+    reference = copy.deepcopy(model).cpu()
+    plait.sync()
+    train(reference, model, (1, 8))
+    assert tiles(model, "mlp.up_proj") == (plait.global_runtime_device_count(), 1)
+
+
+def test_weights_that_were_computed_before_training_are_chosen_for_too():
+    in_new_process(4, train_what_was_made_on_the_device)
+
+
+def test_several_processes_choose_alike():
+    run_job(keep_annotations, 2, 2)
+
+
+def test_a_cap_needs_auto():
+    with pytest.raises(ValueError, match="needs auto=True"):
+        plait.use_spmd(memory_cap=1)
