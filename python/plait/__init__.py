@@ -22,6 +22,10 @@ from plait.per_device import (
     shard_map,
 )
 from plait.pictures import visualize_sharding, visualize_tensor_sharding
+from plait.planning.explaining import explain
+from plait.planning.hardware import Hardware
+from plait.planning.report import Report
+from plait.planning.tracing import trace
 from plait.pretrained import load_pretrained
 from plait.runtime import (
     Metrics,
@@ -56,11 +60,13 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "CheckpointManager",
+    "Hardware",
     "HybridMesh",
     "LocalShard",
     "Mesh",
     "Metrics",
     "MpDeviceLoader",
+    "Report",
     "SPMDLoadPlanner",
     "SPMDSavePlanner",
     "Sharding",
@@ -77,6 +83,7 @@ __all__ = [
     "device",
     "disable_manual_sharding",
     "enable_manual_sharding",
+    "explain",
     "from_local_shards",
     "get_1d_mesh",
     "get_global_mesh",
@@ -99,6 +106,7 @@ __all__ = [
     "sharding_of",
     "size_based_auto_wrap_policy",
     "sync",
+    "trace",
     "transformer_auto_wrap_policy",
     "use_spmd",
     "visualize_sharding",

@@ -7,9 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plait import CheckpointError
+from plait.planning.hardware import PRESETS
+
+_MAX_DEVICES = 2**20
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _device_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_DEVICES:
+        raise argparse.ArgumentTypeError(f"it must be a whole number from 1 to {_MAX_DEVICES}, but is {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="plait", description="SPMD training for stock PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser(
@@ -19,19 +28,46 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Trains a Hugging Face language model. An option such as --train.steps 50 overrides the file.",
         allow_abbrev=False,
     )
-    train.add_argument("config", type=Path, metavar="CONFIG.toml")
+    plan = commands.add_parser(
+        "plan",
+        help="rank the meshes for a training run, without the cluster",
+        usage="plait plan CONFIG.toml --devices N [--hardware NAME] [--configured] [--json] [--html FILE] "
+        "[--section.key VALUE ...]",
+        description="Compiles the trainer's step for each mesh, and ranks those that fit by estimated time. It "
+        "needs no data and no weights. An option such as --train.batch_size 64 overrides the file.",
+        allow_abbrev=False,
+    )
+    for command in (train, plan):
+        command.add_argument("config", type=Path, metavar="CONFIG.toml")
+    plan.add_argument("--devices", type=_device_count, metavar="N", help="by default, as many as [mesh] has")
+    plan.add_argument(
+        "--hardware", metavar="NAME", help=f"{', '.join(PRESETS)}, or a TOML file; by default, this machine"
+    )
+    plan.add_argument("--configured", action="store_true", help="only the file's [mesh], with the whole model")
+    plan.add_argument("--json", action="store_true", help="print a list of the meshes that fit, best first")
+    plan.add_argument("--html", type=Path, metavar="FILE", help="write the page that explains the best mesh")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
     options, overrides = parser.parse_known_args(arguments)
+    command = f"plait {options.command}"
     try:
+        from plait.planning.ranking import Options, plan
         from plait.trainer.config import InputError, load_config
         from plait.trainer.loop import train_model
         from plait.trainer.report import printable
     except ModuleNotFoundError as error:
-        parser.exit(2, f"plait train needs {error.name}. In the checkout, run: pip install '.[train]'\n")
+        parser.exit(2, f"{command} needs {error.name}. In the checkout, run: pip install '.[train]'\n")
     try:
-        finished = train_model(load_config(options.config, overrides))
+        config = load_config(options.config, overrides)
+        if options.command == "train":
+            return 0 if train_model(config) else 128 + signal.SIGTERM
+        chosen = Options(options.devices, options.hardware, options.configured, options.json, options.html)
+        return 0 if plan(config, chosen) else 1
     except (InputError, CheckpointError, OSError) as error:
-        print(printable(f"plait train: {error}"), file=sys.stderr)
+        print(printable(f"{command}: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return 0 if finished else 128 + signal.SIGTERM

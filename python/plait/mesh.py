@@ -1,7 +1,7 @@
 """Meshes: the devices as a grid with named axes."""
 
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from plait import _C, _arguments, runtime
 from plait._arguments import Axis
+from plait.planning import automatic
 
 
 class Mesh:
@@ -24,6 +25,7 @@ class Mesh:
             _names(axis_names, "Mesh"),
             runtime.global_runtime_device_count(),
         )
+        _remember(self._engine, _made)
 
     @property
     def axis_names(self) -> tuple[str, ...] | None:
@@ -73,7 +75,7 @@ class Mesh:
     def unflatten(self, axis: Axis, /, **sizes: int) -> "Mesh":
         """A view with one axis split into several, the first the most major. One size may be -1."""
         (one,) = _arguments.axes([axis], "unflatten: axis")
-        return _wrap(self._engine.unflatten(one, _sizes(sizes, "unflatten")))
+        return _wrap(_remember(self._engine.unflatten(one, _sizes(sizes, "unflatten")), _unflattened))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._engine.equals(other._engine)
@@ -113,6 +115,27 @@ class HybridMesh(Mesh):
             runtime.global_runtime_device_count(),
             runtime.addressable_runtime_device_count(),
         )
+        _remember(self._engine, _made)
+
+
+# For reports to name axes by, the newest first. An annotation outlives its mesh, so these are no weak references.
+_made: deque[_C.Mesh] = deque(maxlen=32)
+_unflattened: deque[_C.Mesh] = deque(maxlen=32)
+
+
+def _remember(engine: _C.Mesh, meshes: deque[_C.Mesh]) -> _C.Mesh:
+    if not meshes or not meshes[0].equals(engine):
+        meshes.appendleft(engine)
+    return engine
+
+
+def known_meshes() -> list[_C.Mesh]:
+    return [*([] if _global_mesh is None else [_global_mesh._engine]), *_made, *_unflattened]
+
+
+def virtual_mesh(sizes: dict[str, int]) -> Mesh:
+    """Of devices that need not exist. What it annotates can be compiled, but not run."""
+    return _wrap(_C.Mesh.of_sizes(list(sizes.items()), math.prod(sizes.values())))
 
 
 def _wrap(engine: _C.Mesh) -> Mesh:
@@ -135,7 +158,8 @@ def _sizes(sizes: dict[str, int], caller: str) -> list[tuple[str, int]]:
 
 def make_mesh(**sizes: int) -> Mesh:
     """A mesh over all devices, with the axes in the order given. One size may be -1, for the devices left."""
-    return _wrap(_C.Mesh.of_sizes(_sizes(sizes, "make_mesh"), runtime.global_runtime_device_count()))
+    engine = _C.Mesh.of_sizes(_sizes(sizes, "make_mesh"), runtime.global_runtime_device_count())
+    return _wrap(_remember(engine, _made))
 
 
 def get_1d_mesh(axis_name: str | None = None) -> Mesh:
@@ -151,6 +175,7 @@ def set_global_mesh(mesh: Mesh | None) -> None:
     """Sets the mesh for the calls that are given none. None unsets it."""
     global _global_mesh
     _global_mesh = None if mesh is None else _arguments.instance(mesh, Mesh, "set_global_mesh: mesh")
+    automatic.use_mesh(None if mesh is None else mesh._engine)
 
 
 def get_global_mesh() -> Mesh | None:

@@ -64,6 +64,17 @@ py::dict describe(const Graph& program, const Node& node) {
                   "gathered"_a = node.gathered, "flops"_a = flops_of(program, node));
 }
 
+// Autograd adds up gradients at no line of its own. Such a node takes the line and the module of its last operand.
+Graph with_every_line(Graph program) {
+  std::vector<Location> made_at(program.values.size(), Location::unknown);
+  for (Node& node : program.nodes) {
+    for (size_t i = node.operands.size(); i-- > 0 && node.location == Location::unknown;)
+      node.location = made_at[node.operands[i]];
+    for (const ValueId id : node.results) made_at[id] = node.location;
+  }
+  return program;
+}
+
 py::list stages_of(const Estimate& estimated) {
   py::list stages;
   for (const Estimate::OfStage& each : estimated.stages) {
@@ -77,7 +88,7 @@ py::list stages_of(const Estimate& estimated) {
 
 py::dict estimate_program(const RehearsedProgram& rehearsed, const Cluster& cluster,
                           const std::vector<Mesh>& meshes, bool with_events) {
-  const Graph program = finish(rehearsed.program, target_for(cluster));
+  const Graph program = with_every_line(finish(rehearsed.program, target_for(cluster)));
   const Estimate estimated = estimate(program, rehearsed.donated, cluster);
   py::list events;
   Blame blame(rehearsed.program);

@@ -1,6 +1,7 @@
 #include "compiler/blame.h"
 
 #include <deque>
+#include <set>
 
 #include "compiler/estimate.h"
 #include "ir/ops.h"
@@ -31,6 +32,21 @@ Graph without_line(Graph graph, Location line) {
     if (placement && placement->open && placement->sharding.is_replicated()) placement = nullptr;
   }
   return graph;
+}
+
+// Without these the step would be tensor parallel in place of data parallel: another plan, and no correction.
+std::vector<Location> lines_that_split_the_batch(const Graph& graph) {
+  std::vector<bool> learnt = weight_flags(graph);
+  for (const Node& node : graph.nodes) {
+    if (std::ranges::none_of(node.operands, [&](ValueId id) -> bool { return learnt[id]; })) continue;
+    for (const ValueId id : node.results) learnt[id] = true;
+  }
+  std::vector<Location> lines;
+  for (size_t id = 0; id < learnt.size(); ++id) {
+    const Value& value = graph.values[id];
+    if (!learnt[id] && value.placement && !value.placement->data_axes.empty()) lines.push_back(value.annotated_at);
+  }
+  return lines;
 }
 
 }  // namespace
@@ -81,12 +97,15 @@ std::vector<Location> Blame::annotations_behind(ValueId source, ValueId result, 
 
 std::vector<NeedlessAnnotation> needless_annotations(const Graph& recorded, const std::vector<bool>& donated,
                                                      const Cluster& cluster) {
+  const std::vector<Location> spared = lines_that_split_the_batch(recorded);
+  std::set<Location> seen(spared.begin(), spared.end());
+  seen.insert(Location::unknown);
   std::vector<Location> lines;
   for (const Value& value : recorded.values) {
-    const bool is_new =
-        value.annotated_at != Location::unknown && std::ranges::count(lines, value.annotated_at) == 0;
-    if (value.placement && is_new && lines.size() < kMaxLines) lines.push_back(value.annotated_at);
+    if (value.placement && lines.size() < kMaxLines && seen.insert(value.annotated_at).second)
+      lines.push_back(value.annotated_at);
   }
+  if (lines.empty()) return {};
   // Replicas that share out their products would hide the work that an annotation saves.
   Target target = target_for(cluster);
   target.shared_memory = {};

@@ -1,0 +1,60 @@
+"""Rehearses a warm step of the trainer on devices that are not there."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+
+import plait
+from plait import _placing
+from plait.mesh import virtual_mesh
+from plait.planning.layouts import Sizes
+from plait.planning.rehearsal import Rehearsal
+from plait.trainer.config import Config, InputError, TrainSection
+from plait.trainer.model import build_model, place_model
+from plait.trainer.step import make_optimizer, train_step
+from plait.trainer.tokenizer import ByteTokenizer
+
+
+class _NoTokenizer(ByteTokenizer):
+    size = 0
+
+
+def empty_model(config: Config) -> Any:
+    """On `meta`. Of a pretrained model it reads only the configuration."""
+    model = build_model(config, _NoTokenizer())
+    model.config.pad_token_id = None  # or some models would read the batch, only to warn of padding
+    return model
+
+
+@functools.lru_cache(8)
+def _ids(rows: int, length: int) -> torch.Tensor:
+    """Clones share its one copy on the host."""
+    return torch.zeros(rows, length, dtype=torch.int64, device="cpu").to(plait.device())
+
+
+def rehearse_step(template: Any, sizes: Sizes, train: TrainSection, rows: list[int]) -> Rehearsal:
+    """`rows` has the size of each microbatch. The template stays on `meta`."""
+    model, mesh = copy.deepcopy(template), virtual_mesh(sizes)
+    tokens = plait.ShardingSpec(mesh, (("dp_replicate", "dp_shard"), "cp"))
+    ids = [_ids(count, train.seq_len) for count in rows]
+    with Rehearsal(model.modules()) as rehearsal:
+        if sizes["pp"] > 1:
+            _placing.place(model, lambda: None)  # parallelize gives no stage to a parameter that is on meta
+        place_model(model, mesh, pretrained=None)
+        optimizer = make_optimizer(model)
+        plait.prime_optimizer(optimizer)
+        rehearsal.leave_out_the_past()
+        batch = [{key: tokens.apply(part.clone()) for key in ("input_ids", "labels")} for part in ids]
+        stepped: list[bool] = []
+        optimizer.register_step_post_hook(lambda *_: stepped.append(True))
+        try:
+            train_step(model, optimizer, batch, train, step=1)
+        except RuntimeError as error:
+            # The step ends by reading its loss, which a rehearsal refuses. That is where it would have synced.
+            if not stepped:
+                reason = str(error).partition(" Leave that read out")[0].replace("plait.explain", "a plan")
+                raise InputError(f"cannot record a step of this model: {reason}") from None
+            rehearsal.finish()
+    return rehearsal

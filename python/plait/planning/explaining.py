@@ -1,0 +1,86 @@
+"""`explain`: the plan of a step, without the step."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plait import _C, mesh, runtime
+from plait.planning.hardware import Hardware
+from plait.planning.measuring import this_machine
+from plait.planning.rehearsal import Rehearsal
+from plait.planning.report import Report
+from plait.planning.reporting import make_report
+from plait.planning.snapshot import Snapshot
+
+
+def explain(
+    fn: Callable[..., object],
+    /,
+    *args: Any,
+    hardware: Hardware | str | os.PathLike[str] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Records and compiles `fn(*args, **kwargs)` and a `sync`, runs nothing, and reports what the devices would do.
+
+    Tensors on the device, gradients, modules, optimizers, schedulers, random numbers and `metrics` stay as they
+    were. `fn` may read a value that depends on no parameter, such as a mask. Any other read raises, with its line.
+
+    Times are estimates for `hardware`: a `Hardware`, or what `Hardware.load` takes. By default it is this machine.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain: fn must be callable, but got {type(fn).__name__}. Write explain(step, batch).")
+    if not isinstance(hardware, Hardware | str | os.PathLike | None):
+        raise TypeError(f"explain: hardware must be a Hardware, a preset's name or a file, but got {hardware!r}.")
+    if not isinstance(hardware, Hardware):
+        hardware = _own_hardware() if hardware is None else Hardware.load(hardware)
+    devices = runtime.global_runtime_device_count()
+    snapshot = Snapshot()
+    try:
+        with Rehearsal(snapshot.modules) as rehearsal:
+            held = torch.accelerator.memory_allocated()
+            result = fn(*args, **kwargs)
+            rehearsal.finish()
+            del result
+            dropped = {
+                leaf: old for leaf, old in snapshot.gradients.items() if old is not None and leaf.grad is not old
+            }
+    finally:
+        snapshot.restore()
+    _name_other_parameters(rehearsal, snapshot)
+    title = getattr(fn, "__name__", type(fn).__name__)
+    report = make_report(
+        title, rehearsal, hardware, devices, mesh.known_meshes(), held - _unread_bytes(rehearsal, dropped)
+    )
+    return dataclasses.replace(report, peak_bytes=max(report.peak_bytes, held))
+
+
+def _own_hardware() -> Hardware:
+    devices, has_gpus = runtime.addressable_runtime_device_count(), bool(_C.local_gpus())
+    return this_machine(devices, has_gpus)
+
+
+def _unread_bytes(rehearsal: Rehearsal, gradients: dict[Tensor, Tensor]) -> int:
+    """A step that begins with `zero_grad` frees the last one's gradients, which are split like their parameters."""
+    leaves, read = rehearsal.placements(list(gradients), []), rehearsal.placements(list(gradients.values()), [])
+    return sum(
+        leaf["local_bytes"]
+        for leaf, used in zip(leaves, read, strict=True)
+        if leaf and not used and not leaf["stage"]
+    )
+
+
+def _name_other_parameters(rehearsal: Rehearsal, snapshot: Snapshot) -> None:
+    """Those that the step reads without calling a module that has them."""
+    others: list[Tensor] = [
+        t for t in snapshot.gradients if isinstance(t, nn.Parameter) and t not in rehearsal.parameters
+    ]
+    read = [t for t, found in zip(others, rehearsal.placements(others, []), strict=True) if found]
+    owners = {t: module for module in snapshot.modules for t in vars(module).get("_parameters", {}).values()}
+    for number, parameter in enumerate(read):
+        if parameter in owners:
+            rehearsal.name_of(owners[parameter])
+        rehearsal.parameters.setdefault(parameter, f"parameter {number}")

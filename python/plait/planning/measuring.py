@@ -1,0 +1,80 @@
+"""Describes the machine that this process runs on."""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable
+
+import torch
+
+from plait.planning.hardware import PRESETS, Hardware
+
+_SECONDS_EACH = 0.06
+# Gloo over a common network. One machine cannot measure that.
+_NETWORK = {"network_bandwidth": 1e9, "network_latency": 1e-4}
+
+
+def this_machine(devices: int, has_gpus: bool) -> Hardware:
+    """That many CPU devices share the cores and the memory. GPUs are taken for the preset of their name."""
+    if has_gpus:
+        return _own_gpus()
+    flops, half_flops, memory_bandwidth, copy_rate, latency = _measure()
+    latency *= max(devices / torch.get_num_threads(), 1)
+    return Hardware(
+        name="this machine",
+        memory_bytes=max(_memory_bytes() // devices, 1),
+        devices_per_host=devices,
+        flops=flops / devices,
+        half_flops=half_flops / devices,
+        memory_bandwidth=memory_bandwidth / devices,
+        link_bandwidth=copy_rate / devices,
+        kernel_latency=latency,
+        link_latency=latency,
+        has_gpus=False,
+        **_NETWORK,
+    )
+
+
+def _own_gpus() -> Hardware:
+    card = torch.cuda.get_device_name().lower() if torch.cuda.is_available() else ""
+    names = [name for name in PRESETS if all(part in card for part in name.split("-"))]
+    preset = PRESETS[max(names, key=len, default="a100")]
+    if not card:
+        return preset
+    memory = int(0.9 * torch.cuda.get_device_properties().total_memory)
+    return dataclasses.replace(preset, name=f"this machine, taken for {preset.name}", memory_bytes=memory)
+
+
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    """The least of several runs, since other programs can only slow one down."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _SECONDS_EACH:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _product_rate(dtype: torch.dtype, size: int) -> float:
+    square, result = torch.ones(2, size, size, dtype=dtype, device="cpu")
+    return 2 * size**3 / _seconds(lambda: torch.mm(square, square, out=result))
+
+
+@functools.cache
+def _measure() -> tuple[float, float, float, float, float]:
+    """With all of PyTorch's threads. It draws no random numbers, and leaves the device alone."""
+    # Far larger than a core's share of the caches.
+    a, b = torch.ones(2, 2**24, dtype=torch.float32, device="cpu")
+    few = a[:16]
+    return (
+        _product_rate(torch.float32, 1024),
+        _product_rate(torch.bfloat16, 256),
+        3 * a.nbytes / _seconds(lambda: a.mul_(b)),
+        a.nbytes / _seconds(lambda: a.copy_(b)),
+        _seconds(lambda: [few * few for _ in range(100)]) / 100,
+    )

@@ -1,0 +1,147 @@
+"""From a rehearsal's programs to a report."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from plait import _C
+from plait.planning import wording
+from plait.planning.hardware import Hardware, cluster_of
+from plait.planning.rehearsal import Rehearsal
+from plait.planning.report import Collective, Event, Finding, MeshLayout, Parameter, Report, Spec
+
+_Estimate = dict[str, Any]
+# Large all-reduces are a scatter and a gather. The second half is no collective of its own.
+_SECOND_HALF = "rest_of_all_reduce"
+
+
+def make_report(
+    title: str,
+    rehearsal: Rehearsal,
+    hardware: Hardware,
+    devices: int,
+    meshes: list[_C.Mesh],
+    held_bytes: int = 0,
+    blames: bool = True,
+) -> Report:
+    """`held_bytes` is a device's memory as the step begins. `blames` compiles again for each annotating line."""
+    cluster = cluster_of(hardware, devices)
+    estimates = [program.estimate(cluster, meshes, True) for program in rehearsal.programs]
+    timeline = tuple(_timeline(rehearsal.programs, estimates, held_bytes))
+    # What all stages do is listed for each.
+    nodes = [event for each in estimates for event in {event["node"]: event for event in each["events"]}.values()]
+    collectives = _collectives(nodes)
+    parameters = tuple(_parameters(rehearsal, meshes, devices))
+    needless = [each for program in rehearsal.programs if blames for each in program.needless_annotations(cluster)]
+    received: Counter[int] = Counter()
+    for estimate in estimates:
+        received.update({stage["index"]: stage["bytes_received"] for stage in estimate["stages"]})
+    used = [axis for each in collectives for axis in each.axes] + [a for p in parameters for e in p.spec for a in e]
+    return Report(
+        title=title,
+        findings=(*_needless_annotations(needless), *_gathered_ops(nodes)),
+        devices=devices,
+        meshes=_layouts(meshes, used),
+        peak_bytes=max([held_bytes, *(event.bytes_in_use for event in timeline)]),
+        bytes_received=max(received.values(), default=0),
+        estimated_seconds=sum(estimate["seconds"] for estimate in estimates),
+        hardware=hardware.name,
+        collectives=tuple(collectives),
+        parameters=parameters,
+        timeline=timeline,
+        gathered_ops=Counter(node["op"] for node in nodes if node["gathered"] and not node["collective"]),
+    )
+
+
+def _timeline(programs: Sequence[_C.Program], estimates: Sequence[_Estimate], held: int) -> Iterator[Event]:
+    """One program after another, each on top of the memory that it does not touch."""
+    start, made = 0.0, 0
+    for program, estimate in zip(programs, estimates, strict=True):
+        first = estimate["stages"][0]
+        untouched = max(held - min(program.resident_bytes() + made, first["input_bytes"]), 0)
+        for event in estimate["events"]:
+            kind = event["collective"]["kind"] if event["collective"] else "none"
+            name = event["op"] if kind == "none" else "all_reduce" if kind == _SECOND_HALF else kind
+            where = event["module"], event["line"], event["stage"]
+            in_use = untouched + event["bytes_in_use"]
+            yield Event(name, kind != "none", *where, start + event["start"], event["seconds"], in_use)
+            held = in_use if event["stage"] == 0 else held
+        start += estimate["seconds"]
+        made += first["output_bytes"]
+
+
+def _spec(placement: dict[str, Any]) -> Spec:
+    return tuple(map(tuple, placement["spec"]))
+
+
+def _collectives(nodes: Sequence[dict[str, Any]]) -> list[Collective]:
+    found: list[Collective] = []
+    halves: dict[tuple[object, ...], list[int]] = {}
+    for node in nodes:
+        about = node["collective"]
+        if not about or about["kind"] == "none":
+            continue
+        source, target = _spec(about["source"]), _spec(about["target"])
+        if about["kind"] == _SECOND_HALF:
+            if waiting := halves.get((about["type"], source, node["line"], node["module"])):
+                first = found[index := waiting.pop()]
+                found[index] = dataclasses.replace(first, target=target, bytes=first.bytes + about["bytes"])
+            continue
+        if about["kind"] == "all_reduce" and source != target:
+            halves.setdefault((about["type"], target, node["line"], node["module"]), []).append(len(found))
+        what = about["kind"], tuple(about["axes"]), about["bytes"], about["type"], source, target
+        found.append(Collective(*what, node["module"], node["line"], tuple(about["annotations"])))
+    return found
+
+
+def _parameters(rehearsal: Rehearsal, meshes: list[_C.Mesh], devices: int) -> Iterator[Parameter]:
+    tensors: list[Tensor] = list(rehearsal.parameters)
+    for tensor, found in zip(tensors, rehearsal.placements(tensors, meshes), strict=True):
+        if found:
+            text = found["sharding"].hlo_iota(devices) or found["sharding"].hlo(devices)
+            where = _spec(found), text, found["stage"], found["local_bytes"], found["annotation"]
+            yield Parameter(rehearsal.parameters[tensor], tuple(tensor.shape), *where)
+
+
+def _layouts(meshes: list[_C.Mesh], used: list[str]) -> tuple[MeshLayout, ...]:
+    """The meshes that gave the axes their names."""
+    layouts, unnamed = [], set(used)
+    for mesh in meshes:
+        names = mesh.names() or [str(axis) for axis in range(len(mesh.shape()))]
+        if unnamed.intersection(names):
+            layouts.append(MeshLayout(dict(zip(names, mesh.shape(), strict=True)), tuple(mesh.device_ids())))
+            unnamed.difference_update(names)
+    return tuple(layouts)
+
+
+def _needless_annotations(found: Sequence[dict[str, Any]]) -> Iterator[Finding]:
+    saved: Counter[str] = Counter()
+    for each in found:
+        saved[each["line"]] += each["bytes_saved"]
+    for line, count in saved.most_common():
+        message = f"without this annotation a device would receive {wording.size(count)} less, and do no more work."
+        yield Finding("needless_annotation", line, count, message)
+
+
+def _gathered_ops(nodes: Sequence[dict[str, Any]]) -> list[Finding]:
+    """The collectives that an op needs come directly before it, and have its line."""
+    runs: Counter[tuple[str, str]] = Counter()
+    received: Counter[tuple[str, str]] = Counter()
+    before: Counter[str] = Counter()
+    for node in nodes:
+        if node["collective"]:
+            before[node["line"]] += node["collective"]["bytes"]
+            continue
+        if node["gathered"]:
+            runs[node["op"], node["line"]] += 1
+            received[node["op"], node["line"]] += before[node["line"]]
+        before.clear()
+    findings = []
+    for (op, line), count in received.most_common():
+        message = f"{op} has no sharding rule, so every device runs it whole"
+        message += f" ({wording.counted(runs[op, line], 'time')}, gathering {wording.size(count)})."
+        findings.append(Finding("gathered_op", line, count, message))
+    return findings
