@@ -47,10 +47,17 @@ class StagePlacer {
  private:
   bool is_fixed(ValueId id) const { return producer_[id] < 0 || program_.nodes[producer_[id]].is(ops::kConstrain); }
 
+  // Not if its tensors are per-device, or are split over the stages' own axes.
+  bool can_run_on(const Node& node, const Stage& stage) const {
+    const auto fits = [&](ValueId id) {
+      const Value& value = program_.values[id];
+      return !value.per_device && independent(value.sharding.axes(), stage.axes);
+    };
+    return !node.is(ops::kFromPerDevice) && std::ranges::all_of(node.operands, fits) &&
+           std::ranges::all_of(node.results, fits);
+  }
+
   Stage stage_for(const Node& node) const {
-    const auto is_per_device = [&](ValueId id) { return program_.values[id].per_device; };
-    if (std::ranges::any_of(node.operands, is_per_device) || std::ranges::any_of(node.results, is_per_device))
-      return {};
     if (node.operands.empty()) return {};
     const auto claim = [&](int64_t slot) {
       const ValueId id = node.operands[slot];
@@ -70,7 +77,8 @@ class StagePlacer {
   }
 
   void follow_operands(const Node& node) {
-    const Stage& stage = node_stages_.emplace_back(stage_for(node));
+    const Stage wanted = stage_for(node);
+    const Stage& stage = node_stages_.emplace_back(can_run_on(node, wanted) ? wanted : Stage{});
     const bool inherits =
         std::ranges::any_of(node.operands, [&](ValueId id) { return static_cast<bool>(activation_[id]); });
     for (const ValueId result : node.results) {
@@ -88,13 +96,13 @@ class StagePlacer {
       std::optional<Stage> common;
       bool moves = !node.is(ops::kConstrain) || !Op(program_, node).flag("exact");
       for (const ValueId result : node.results) {
-        moves &= !activation_[result] && !is_output[result] && !program_.values[result].per_device;
+        moves &= !activation_[result] && !is_output[result];
         for (const int user : users[result]) {
           moves &= common.value_or(node_stages_[user]) == node_stages_[user];
           common = node_stages_[user];
         }
       }
-      if (!moves || !common || common->is_everywhere() || node.is(ops::kFromPerDevice)) continue;
+      if (!moves || !common || common->is_everywhere() || !can_run_on(node, *common)) continue;
       node_stages_[n] = *common;
       for (const ValueId result : node.results) stages_[result] = *common;
     }

@@ -18,14 +18,6 @@ namespace {
 constexpr size_t kMaxEntries = 1 << 17;
 constexpr size_t kMaxEntriesWithoutParameters = 1 << 12;
 constexpr int64_t kMaxUploadedBytes = int64_t{1} << 29;
-// A loop that marks ever new slices of one tensor must not grow without bound either.
-constexpr size_t kMaxViewAnnotations = 256;
-
-Key view_key(const at::Tensor& tensor) {
-  Key key{tensor.storage_offset()};
-  append_geometry(key, tensor);
-  return key;
-}
 
 }  // namespace
 
@@ -126,34 +118,6 @@ LazyPtr Recorder::conform(LazyPtr value, const TensorType& type) {
   return value;
 }
 
-LazyPtr Recorder::constrain(LazyPtr value, const PlacementPtr& placement, bool parameter,
-                            std::optional<Location> line) {
-  TORCH_CHECK_VALUE(!value->per_device,
-                    "plait: a per-device tensor has no sharding. Return it from shard_map, or pass it through "
-                    "disable_manual_sharding, before it is annotated or written to an annotated tensor.");
-  const PlacementPtr& known = value->known_placement();
-  if (known && *known == *placement && (value->parameter || !parameter)) return value;
-  if (value->host.defined() && !placement->open) {
-    // This adds nothing to the tape, so a loader's thread does not disturb the step's graph.
-    LazyPtr placed = upload(value->host);
-    placed->placement = placement;
-    placed->annotated_at = line.value_or(location_);
-    placed->parameter = parameter;
-    placed->from_parameter = value->from_parameter || parameter;
-    return placed;
-  }
-  Key details{parameter ? 1 : 0};
-  append_key(details, *placement);
-  const auto make = [&](Recipe& recipe) {
-    recipe.placement = placement;
-    recipe.parameter = parameter;
-    return ops::unary(ops::kConstrain);
-  };
-  value = apply(recipes().own(ops::kConstrain, {}, *value->type, details, make), {value});
-  value->annotated_at = line.value_or(location_);
-  return value;
-}
-
 LazyPtr Recorder::follow(const Chain& chain, LazyPtr value) {
   for (const Link& link : chain) value = apply(link.recipe, {std::move(value)}, link.scalars);
   return value;
@@ -229,10 +193,7 @@ LazyPtr Recorder::apply_sign_bits(const at::Tensor& tensor, LazyPtr value) {
 LazyPtr Recorder::read(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return full(type_of(tensor), 0);
   LazyPtr value = apply_sign_bits(tensor, read_storage(tensor));
-  const auto& annotations = cell_of(tensor).view_annotations;
-  if (annotations.empty()) return value;
-  const auto own = std::ranges::find(annotations, view_key(tensor), &std::pair<Key, PlacementPtr>::first);
-  return own == annotations.end() ? value : constrain(std::move(value), own->second);
+  return with_view_annotation(tensor, std::move(value));
 }
 
 void Recorder::store(Cell& cell, LazyPtr value) {
@@ -284,54 +245,6 @@ void Recorder::write_distinct(const at::Tensor& tensor, LazyPtr value) {
   store(cell, follow(plan->close, std::move(value)));
 }
 
-void Recorder::rebase(const at::Tensor& tensor, LayoutPtr layout) {
-  Cell& cell = cell_of(tensor);
-  const Content& content = cell.content();
-  if (content.layout && has_layout(tensor, *content.layout)) return;
-  LazyPtr value = content.value;
-  if (value && value->host.defined()) {
-    value = upload(view_on_host(value->host, *content.layout, tensor));
-  } else if (value) {
-    value = tensor.numel() == 0 ? nullptr : read_storage(tensor);
-  }
-  cell.set({std::move(value), std::move(layout), nullptr});
-}
-
-void Recorder::annotate(const at::Tensor& tensor, const PlacementPtr& placement, bool parameter) {
-  Cell& cell = touch(tensor);
-  LayoutPtr layout = covering_layout(tensor);
-  if (!layout) {
-    if (placement && cell.content().value && cell.content().value->per_device)
-      constrain(cell.content().value, placement);
-    Key key = view_key(tensor);
-    std::erase_if(cell.view_annotations, [&](const auto& annotation) { return annotation.first == key; });
-    if (cell.view_annotations.size() == kMaxViewAnnotations)
-      cell.view_annotations.erase(cell.view_annotations.begin());
-    if (placement) cell.view_annotations.emplace_back(std::move(key), placement);
-    return;
-  }
-  rebase(tensor, std::move(layout));
-  Content content = cell.content();
-  if (placement) {
-    if (content.value) content.value = constrain(content.value, placement, parameter);
-    cell.parameter = parameter;
-  } else if (content.value && content.value->host.defined()) {
-    content.value = upload(content.value->host);
-  } else if (content.value && content.value->known_placement() && !content.value->per_device) {
-    content.value = constrain(content.value, std::make_shared<Placement>(Sharding::replicated(tensor.dim())));
-  }
-  content.annotation = placement;
-  content.annotated_at = placement ? location_ : Location::unknown;
-  cell.set(std::move(content));
-}
-
-PlacementPtr Recorder::annotation_of(const at::Tensor& tensor) {
-  const Cell& cell = cell_of(tensor);
-  if (cell.content().layout && has_layout(tensor, *cell.content().layout)) return cell.content().annotation;
-  const auto own = std::ranges::find(cell.view_annotations, view_key(tensor), &std::pair<Key, PlacementPtr>::first);
-  return own == cell.view_annotations.end() ? nullptr : own->second;
-}
-
 void Recorder::resize(const c10::Storage& storage, size_t bytes) {
   Cell& cell = cell_of(storage);
   TORCH_CHECK(!engine_.rehearsal_ || engine_.rehearsal_->has_made(cell),
@@ -358,31 +271,6 @@ void Recorder::resize(const c10::Storage& storage, size_t bytes) {
   const at::Tensor resized = new_tensor(contiguous_layout(elements(bytes)), nullptr);
   write(front(resized), read(front(new_tensor(old.layout, old.value))));
   cell.set(cell_of(resized).content());
-}
-
-void Recorder::place_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
-  Cell& cell = touch(gradient);
-  const LazyPtr& value = cell.content().value;
-  if (!value || !value->is_pending() || value->per_device || cell.content().annotation) return;
-  const PlacementPtr annotation = annotation_of(parameter);
-  LayoutPtr layout = covering_layout(gradient);
-  if (!annotation || !layout || gradient.sizes() != parameter.sizes()) return;
-  rebase(gradient, std::move(layout));
-  cell.set_value(constrain(value, annotation, false, cell_of(parameter).content().annotated_at));
-  cell.stamp = engine_.epoch_;
-}
-
-void Recorder::keep_updated_tensors_in_place() {
-  for (const Write& write : engine_.tape_.writes) {
-    const auto cell = write.cell.lock();
-    if (!cell || std::exchange(cell->stamp, engine_.epoch_.load()) == engine_.epoch_) continue;
-    const Content& now = cell->content();
-    const Lazy& before = *write.before.value;
-    if (now.annotation || !before.computed_placement() || before.per_device || now.layout != write.before.layout)
-      continue;
-    if (now.value->per_device || now.value->error) continue;
-    cell->set_value(constrain(now.value, before.computed_placement(), now.value->parameter, Location::unknown));
-  }
 }
 
 }  // namespace plait

@@ -59,6 +59,7 @@ class Recorder {
   LazyPtr follow(const Chain& chain, LazyPtr value);
   LazyPtr read_storage(const at::Tensor& tensor);
   LazyPtr apply_sign_bits(const at::Tensor& tensor, LazyPtr value);
+  LazyPtr with_view_annotation(const at::Tensor& tensor, LazyPtr value);
   // Makes a tensor that covers its storage the storage's own layout.
   void rebase(const at::Tensor& tensor, LayoutPtr layout);
   void store(Cell& cell, LazyPtr value);

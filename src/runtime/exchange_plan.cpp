@@ -19,7 +19,7 @@ std::vector<Piece> pieces_for(const Graph& program, const Node& node, int64_t de
   if (node.is(ops::kRotate)) {
     const Axes ring = axes_of(source.sharding.dims[op.integer("dim")]);
     const int64_t before = (tile_index(ring, device) + tile_count(ring) - 1) % tile_count(ring);
-    if (!source.sharding.stage.has(device)) return {};
+    if (!stage_of(program, node).has(device)) return {};
     return {whole_piece(local_shape(source.sharding, shape, device), with_tile_index(ring, device, before))};
   }
   if (node.is(ops::kSendTo)) {

@@ -11,6 +11,7 @@ import warnings
 import torch
 
 import plait
+from plait import _C
 from support import in_new_process, random_spec
 
 
@@ -22,7 +23,7 @@ def random_mesh(rng):
     ids = list(range(plait.global_runtime_device_count()))
     if rng.random() < 0.25:
         rng.shuffle(ids)
-    return plait.Mesh(ids, (*sizes, left), ("a", "b", "c")[: len(sizes) + 1])
+    return plait.Mesh(ids, (*sizes, left), ("pp", "b", "c")[: len(sizes) + 1])
 
 
 def _factors(rng, count):
@@ -41,6 +42,7 @@ class Program:
         self.generator = torch.Generator().manual_seed(seed)
         self.meshes = [random_mesh(self.rng) for _ in range(self.rng.choice([1, 1, 2]))]
         self.differentiable = self.rng.random() < 0.5
+        self.has_stages = self.rng.random() < 0.3
         self.dtype = self.rng.choice([torch.float32, torch.float64])  # only float32 is fused
         self.leaves, self.variables, self.log, self.largest = [], [], [], 1
         for _ in range(2):
@@ -63,8 +65,16 @@ class Program:
     def mark(self, pair):
         mesh = self.rng.choice(self.meshes)
         spec = random_spec(self.rng, mesh, pair[0].dim())
-        self.log.append(f"mark {list(pair[0].shape)} {mesh} {mesh.device_ids} {spec}")
-        plait.mark_sharding(pair[1], mesh, spec)
+        stage = self.rng.randrange(mesh["pp"].size()) if self.has_stages and self.rng.random() < 0.7 else None
+        self.log.append(f"mark {list(pair[0].shape)} {mesh} {mesh.device_ids} {spec} {stage}")
+        if stage is None:
+            plait.mark_sharding(pair[1], mesh, spec)
+            return
+        within = [[axis for axis in entry or () if axis != "pp"] for entry in spec]
+        if self.rng.random() < 0.5:  # as parallelize does to a weight, and to what enters a layer
+            _C.shard_parameter(pair[1], mesh._engine, within, [], stage)
+        else:
+            self.variables.append([pair[0].clone(), _C.with_hint(pair[1], mesh._engine, within, stage)])
 
     def like(self, shape):
         """A variable that broadcasts to the shape."""

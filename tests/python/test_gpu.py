@@ -43,7 +43,8 @@ def test_there_is_a_device_for_each_gpu_by_default():
 def train_llama():
     from test_llama import check_ten_steps
 
-    check_ten_steps({"fsdp": 2, "tp": 2})
+    for sizes in {"fsdp": 2, "tp": 2}, {"pp": 2, "cp": 2}:
+        check_ten_steps(sizes)
 
 
 def test_llama_with_several_devices_on_a_gpu():
