@@ -54,7 +54,7 @@ class Inference {
       if (!add_argument(i)) return std::nullopt;
     }
     const NamedArguments named(op_.schema(), meta_arguments_);
-    std::optional<torch::jit::Stack> returns = result_types(op_, traits_.family, named);
+    std::optional<torch::jit::Stack> returns = result_types(op_, traits_, named);
     if (!returns) return std::nullopt;
     for (size_t r = 0; r < returns->size(); ++r) add_return(r, (*returns)[r]);
     for (size_t i = 0; i < arguments_.size(); ++i) {

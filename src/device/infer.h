@@ -1,4 +1,5 @@
-// Works out an ATen call's recipe with its Meta kernel. It may run Python, so the engine's mutex must be free.
+// Works out an ATen call's recipe from the types of its results. A Meta kernel may run Python, so the engine's
+// mutex must be free.
 #pragma once
 
 #include "device/op_traits.h"

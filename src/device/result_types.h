@@ -1,10 +1,13 @@
-// The types of an op's results: what its Meta kernel says, corrected where the real one does otherwise.
+// The types of an op's results: what a shape function says, or else its Meta kernel, corrected where the real
+// kernel does otherwise.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <optional>
 #include <string>
+
+#include "device/op_traits.h"
 
 namespace plait {
 
@@ -18,14 +21,16 @@ class NamedArguments {
   c10::IValue operator[](const std::string& name) const;
   // Undefined for None.
   at::Tensor tensor(const std::string& name) const;
+  // One integer, a list of them, or none.
+  std::vector<int64_t> integers(const std::string& name) const;
 
  private:
   const c10::FunctionSchema& schema_;
   const torch::jit::Stack& values_;
 };
 
-// The op's returns, on the meta device. Gives nothing if the Meta kernel refuses the call.
-std::optional<torch::jit::Stack> result_types(const c10::OperatorHandle& op, const std::string& family,
+// The op's returns, on the meta device. It resizes the `out=` arguments. Gives nothing if the call is refused.
+std::optional<torch::jit::Stack> result_types(const c10::OperatorHandle& op, const OpTraits& traits,
                                               const NamedArguments& arguments);
 
 // Whether the op writes to an argument though its schema does not say so.
