@@ -7,9 +7,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build
-CXX_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: build build-tests demo test lint format bench ops random-programs sanitize fuzz two-hosts kill-saves clean
+.PHONY: build build-tests demo test lint format bench ops random-programs sanitize fuzz two-hosts kill-saves installs clean
 
 $(BIN)/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -45,7 +45,7 @@ lint: build-tests
 	ruff format --check
 	ruff check
 	mypy
-	@echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 4 -P $(JOBS) clang-tidy --quiet -p build
+	@echo $(filter src/%.cpp tests/%.cpp,$(CXX_FILES)) | xargs -n 4 -P $(JOBS) clang-tidy --quiet -p build
 
 format: $(BIN)/.ready
 	@clang-format -i $(CXX_FILES)
@@ -68,6 +68,10 @@ kill-saves: build
 
 two-hosts: build
 	tests/python/two_hosts.sh
+
+# Installs the last commit from a wheel and from git, in new environments, and trains with each.
+installs:
+	PYTHON=$(PYTHON) tests/python/installs.sh
 
 sanitize: build
 	tests/cpp/get_googletest.sh

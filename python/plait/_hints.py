@@ -28,10 +28,6 @@ class Hint:
     def __reduce__(self) -> tuple[Any, ...]:
         return Hint, (self.mesh, self.leading, self.stage)
 
-    def leading_for(self, t: Tensor) -> Sequence[Sequence[Axis]]:
-        has_sequence = t.dim() == 3 if t.is_floating_point() else t.dim() >= 2
-        return self.leading[: 2 if has_sequence else 1]
-
     def __call__(self, t: Tensor) -> Tensor:
         """Gives a new tensor, whose gradient gets the hint too."""
         if torch.compiler.is_compiling():
@@ -40,23 +36,24 @@ class Hint:
         return self._record(t)
 
     def _record(self, t: Tensor) -> Tensor:
-        return _C.with_hint(t, self.mesh._engine, self.leading_for(t), self.stage)
+        return _C.with_hint(t, self.mesh._engine, self.leading, self.stage)
 
     def on_batches(self, nested: Any) -> Any:
         """Hints the unannotated tensors of a batch. Outside `torch.compile`, they stay the same tensors."""
-        tensors = [t for t in tensors_in(nested) if t.device.type == "plait" and t.dim() > 0]
-        has_batch = any(t.shape[0] > 1 and t.dim() > 1 for t in tensors)
+        tensors = [t for t in tensors_in(nested) if not isinstance(t, torch.nn.Parameter)]
+        if not torch.compiler.is_compiling():
+            _C.shard_batch(tensors, self.mesh._engine, self.leading)
+            return nested
+
+        # Dynamo cannot trace the engine, so this chooses the tensors as `shard_batch` does.
+        has_rows = any(t.device.type == "plait" and t.dim() > 1 and t.shape[0] > 1 for t in tensors)
 
         def is_split(t: Tensor) -> bool:
             if t.device.type != "plait" or t.dim() == 0 or isinstance(t, torch.nn.Parameter):
                 return False
-            return not has_batch or t.shape[0] != 1  # positions and masks may broadcast over the batch
+            return not has_rows or t.shape[0] != 1
 
-        if torch.compiler.is_compiling():
-            return map_tensors(lambda t: self(t) if is_split(t) else t, nested)
-        for t in filter(is_split, tensors):
-            _C.shard_batch(t, self.mesh._engine, self.leading_for(t))
-        return nested
+        return map_tensors(lambda t: self(t) if is_split(t) else t, nested)
 
 
 def _keep_number(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:

@@ -49,21 +49,13 @@ class SpmdFullyShardedDataParallel(nn.Module):
         if isinstance(module, SpmdFullyShardedDataParallel):
             raise ValueError(f"{_NAME}: the module is wrapped already.")
         mesh = given_or_global(mesh, _NAME)
-        if "fsdp" not in mesh:
-            raise ValueError(f"{_NAME}: {mesh} has no axis 'fsdp'. Name one so, as in plait.make_mesh(fsdp=-1).")
-        data_axes = ["fsdp"] if extra_data_axis is None else [extra_data_axis, "fsdp"]
-        mesh._engine.sharding(_arguments.spec([data_axes], _NAME), [1], f"{_NAME}: extra_data_axis")
+        extra = [] if extra_data_axis is None else _arguments.axes([extra_data_axis], f"{_NAME}: extra_data_axis")
+        data_axes = _C.fsdp_data_axes(mesh._engine, extra)
         for name, value in ("shard_output", shard_output), ("auto_wrapper_callable", auto_wrapper_callable):
             if value is not None and not callable(value):
                 raise TypeError(f"{_NAME}: {name} must be callable, but got {type(value).__name__}.")
         chosen = _chosen_by(auto_wrap_policy, module)
-
-        def annotate() -> None:
-            for parameter in module.parameters():
-                if not _C.is_annotated(parameter):
-                    _C.shard_parameter(parameter, mesh._engine, [[]] * parameter.dim(), ["fsdp"], None)
-
-        _placing.place(module, annotate)
+        _placing.place(module, lambda: _C.shard_parameters(list(module.parameters()), mesh._engine))
         wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
         _wrap_children(module, chosen, lambda child: wrap(child, mesh=mesh, extra_data_axis=extra_data_axis), {})
         self.module = module

@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "api/linear_op.h"
-#include "api/per_device.h"
 #include "api/placement.h"
 #include "base/message.h"
 #include "device/recorder.h"
+#include "plait/fsdp.h"
+#include "plait/per_device.h"
 
 namespace plait {
 namespace {
@@ -39,30 +40,71 @@ Stage stage_on(const Mesh& mesh, std::optional<int64_t> index) {
   return index ? Stage{mesh.axes({"pp"}, "parallelize"), *index} : Stage{};
 }
 
+bool is_weight(const at::Tensor& tensor) {
+  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  return base.is_leaf() && base.requires_grad();
+}
+
+// The placement, and whether it is a parameter's. A bad spec is refused before a wrong device.
+std::pair<PlacementPtr, bool> checked_mark(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                                           std::optional<bool> said_parameter, const std::string& caller) {
+  if (!tensor.defined()) check_on_device(tensor, caller);
+  const bool parameter = said_parameter ? *said_parameter : is_weight(tensor);
+  PlacementPtr placement = placement_for(type_of(tensor), mesh, spec, parameter, caller);
+  check_on_device(tensor, caller);
+  return {std::move(placement), parameter};
+}
+
+Sharding leading_sharding(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading) {
+  const bool has_sequence = tensor.is_floating_point() ? tensor.dim() == 3 : tensor.dim() >= 2;
+  leading.resize(has_sequence ? 2 : 1);
+  leading.resize(tensor.dim());
+  return mesh.sharding(leading, tensor.sizes().vec(), "parallelize");
+}
+
+// What is computed may be split further by propagation.
+void shard_unless_annotated(const at::Tensor& tensor, const Sharding& sharding) {
+  Placement placement{sharding, sharding.tiled_axes()};
+  Recorder recorder;
+  const Cell& cell = cell_of(tensor);
+  const LazyPtr& value = cell.content().value;
+  if (!value || value->per_device || cell.content().annotation || Recorder::annotation_of(tensor)) return;
+  placement.open = !value->host.defined();
+  recorder.annotate(tensor, std::make_shared<Placement>(std::move(placement)), /*parameter=*/false);
+}
+
 }  // namespace
 
 void check_on_device(const at::Tensor& tensor, const std::string& caller) {
   if (is_plait(tensor)) return;
+  if (!tensor.defined()) refuse(caller, ": the tensor is undefined.");
   refuse(caller, ": the tensor of shape ", tensor.sizes(), " is on ", tensor.device(),
          ". Move it, or its model, with .to(plait.device()) first.");
 }
 
-void mark_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec, bool parameter) {
-  const PlacementPtr placement = placement_for(type_of(tensor), mesh, spec, parameter, "mark_sharding");
-  check_on_device(tensor, "mark_sharding");
-  Recorder recorder;
-  // `weight.data` and `weight.T` are no Parameters, but their storage is a parameter's.
-  const bool of_weight = !parameter && cell_of(tensor).parameter && cell_of(tensor).content().annotation;
-  recorder.annotate(tensor, of_weight ? std::make_shared<Placement>(placement->sharding) : placement,
-                    parameter || of_weight);
+at::Tensor mark_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                         std::optional<bool> said_parameter) {
+  const auto [placement, parameter] = checked_mark(tensor, mesh, spec, said_parameter, "mark_sharding");
+  {
+    Recorder recorder;
+    // `weight.data` and `weight.T` are no Parameters, but their storage is a parameter's.
+    const bool of_weight = !parameter && cell_of(tensor).parameter && cell_of(tensor).content().annotation;
+    recorder.annotate(tensor, of_weight ? std::make_shared<Placement>(placement->sharding) : placement,
+                      parameter || of_weight);
+  }
+  return tensor;  // the copy may need the GIL, so it comes after the mutex is free
 }
 
 at::Tensor mark_sharding_with_gradients(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
-                                        bool parameter) {
-  const std::string caller = "mark_sharding_with_gradients";
-  const PlacementPtr placement = placement_for(type_of(tensor), mesh, spec, parameter, caller);
-  check_on_device(tensor, caller);
+                                        std::optional<bool> said_parameter) {
+  const auto [placement, parameter] =
+      checked_mark(tensor, mesh, spec, said_parameter, "mark_sharding_with_gradients");
   return annotated_both_ways(tensor, placement, parameter);
+}
+
+at::Tensor ShardingSpec::apply(const at::Tensor& tensor) const {
+  if (minibatch && tensor.is_cpu()) return from_minibatch(tensor, mesh, partition_spec);
+  return mark_sharding(tensor.to(device()), mesh, partition_spec, /*parameter=*/false);
 }
 
 void clear_sharding(const at::Tensor& tensor) {
@@ -96,27 +138,40 @@ void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const Partition
   Recorder().annotate(tensor, std::make_shared<Placement>(std::move(placement)), /*parameter=*/true);
 }
 
-at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading,
+at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,
                      std::optional<int64_t> stage) {
   if (is_per_device(tensor)) return tensor;
-  leading.resize(tensor.dim());
-  Placement placement{mesh.sharding(leading, tensor.sizes().vec(), "parallelize"), {}, /*open=*/true};
+  Placement placement{leading_sharding(tensor, mesh, leading), {}, /*open=*/true};
   placement.data_axes =
       without(placement.sharding.tiled_axes(), mesh.knows("tp") ? mesh.axes({"tp"}, "parallelize") : Axes{});
   placement.sharding.stage = stage_on(mesh, stage);
   return hinted_both_ways(tensor, std::make_shared<Placement>(std::move(placement)));
 }
 
-void shard_batch(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading) {
-  leading.resize(tensor.dim());
-  Placement placement{mesh.sharding(leading, tensor.sizes().vec(), "parallelize")};
-  placement.data_axes = placement.sharding.tiled_axes();
-  Recorder recorder;
-  const Cell& cell = cell_of(tensor);
-  const LazyPtr& value = cell.content().value;
-  if (!value || value->per_device || cell.content().annotation || Recorder::annotation_of(tensor)) return;
-  placement.open = !value->host.defined();
-  recorder.annotate(tensor, std::make_shared<Placement>(std::move(placement)), /*parameter=*/false);
+AxisList fsdp_data_axes(const Mesh& mesh, const AxisList& extra_data_axis) {
+  const std::string caller = "SpmdFullyShardedDataParallel";
+  if (!mesh.knows("fsdp"))
+    refuse(caller, ": ", mesh.to_string(), " has no axis 'fsdp'. Name one so, as in plait.make_mesh(fsdp=-1).");
+  AxisList axes = extra_data_axis;
+  axes.emplace_back("fsdp");
+  mesh.axes(axes, caller + ": extra_data_axis");
+  return axes;
+}
+
+void shard_parameters(const std::vector<at::Tensor>& parameters, const Mesh& mesh) {
+  for (const at::Tensor& parameter : parameters) {
+    if (!is_annotated(parameter)) shard_parameter(parameter, mesh, PartitionSpec(parameter.dim()), {"fsdp"});
+  }
+}
+
+void shard_batch(const std::vector<at::Tensor>& batch, const Mesh& mesh, const PartitionSpec& leading) {
+  const bool has_rows =
+      std::ranges::any_of(batch, [](const at::Tensor& t) { return is_plait(t) && t.dim() > 1 && t.size(0) > 1; });
+  for (const at::Tensor& tensor : batch) {
+    // Positions and masks may broadcast over the batch.
+    if (!is_plait(tensor) || tensor.dim() == 0 || (has_rows && tensor.size(0) == 1)) continue;
+    shard_unless_annotated(tensor, leading_sharding(tensor, mesh, leading));
+  }
 }
 
 }  // namespace plait

@@ -1,4 +1,4 @@
-#include "api/per_device.h"
+#include "plait/per_device.h"
 
 #include <c10/core/GradMode.h>
 
@@ -27,7 +27,7 @@ at::Tensor per_device_op(Recorder& recorder, LazyPtr operand, const Call& call, 
 }
 
 Axes omitted_axes(const Placement& placement) {
-  return remaining_axes(placement.sharding.tiled_axes(), device_count());
+  return remaining_axes(placement.sharding.tiled_axes(), global_runtime_device_count());
 }
 
 at::Tensor put_together(const at::Tensor& tensor, const Placement& placement, const Shape& shape,
@@ -168,9 +168,11 @@ void check_parts(const at::Tensor& value, int64_t dim, int64_t count, const Grou
   }
 }
 
-void check(const at::Tensor& value, const Groups& groups, const std::string& caller) {
+Groups checked_groups(const at::Tensor& value, const Groups& groups, const std::string& caller) {
   check_per_device(value, caller);
-  check_groups(groups, device_count(), caller);
+  if (groups.empty()) return {iota(global_runtime_device_count())};
+  check_groups(groups, global_runtime_device_count(), caller);
+  return groups;
 }
 
 at::Tensor send(const at::Tensor& value, const Shape& sources, const Shape& targets) {
@@ -194,8 +196,8 @@ bool is_per_device(const at::Tensor& tensor) {
   return value && value->per_device;
 }
 
-at::Tensor to_per_device(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
-                         const std::string& caller) {
+at::Tensor enable_manual_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                                  const std::string& caller) {
   check_on_device(tensor, caller);
   if (is_per_device(tensor))
     refuse(caller, ": the tensor is per-device already. Per-device code cannot be nested.");
@@ -210,8 +212,8 @@ at::Tensor to_per_device(const at::Tensor& tensor, const Mesh& mesh, const Parti
   return taken_apart(tensor, *placement);
 }
 
-at::Tensor from_per_device(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
-                           const std::optional<Shape>& full_shape, const std::string& caller) {
+at::Tensor disable_manual_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                                   const std::optional<Shape>& full_shape, const std::string& caller) {
   check_on_device(tensor, caller);
   TensorType type = type_of(tensor);
   const std::vector<Axes> axes = mesh.axes(spec, type.shape, caller);
@@ -225,30 +227,34 @@ at::Tensor from_per_device(const at::Tensor& tensor, const Mesh& mesh, const Par
                       *placement_for(type, mesh, spec, false, caller), type.shape, /*sums_replicas=*/false);
 }
 
-at::Tensor all_gather(const at::Tensor& value, int64_t dim, const Groups& groups) {
-  check(value, groups, "all_gather");
+DeviceGroups::DeviceGroups(const Mesh& mesh, const AxisList& axes, const std::string& caller)
+    : Groups(groups_along(mesh.axes(axes, caller), global_runtime_device_count())) {}
+
+at::Tensor all_gather(const at::Tensor& value, int64_t dim, const DeviceGroups& given) {
+  const Groups groups = checked_groups(value, given, "all_gather");
   const at::Tensor rows = value.dim() == 0 ? value.unsqueeze(0) : value;
   return exchange_in(groups, rows, {-1, checked_dim(rows, dim, "all_gather")});
 }
 
-at::Tensor all_reduce(const std::string& reduction, const at::Tensor& value, double scale, const Groups& groups) {
-  check(value, groups, "all_reduce");
+at::Tensor all_reduce(const std::string& reduction, const at::Tensor& value, double scale,
+                      const DeviceGroups& given) {
+  const Groups groups = checked_groups(value, given, "all_reduce");
   return reduced(groups, value, -1, parse_reduction(reduction, value, "all_reduce"), scale);
 }
 
 at::Tensor reduce_scatter(const std::string& reduction, const at::Tensor& value, double scale, int64_t dim,
-                          int64_t shard_count, const Groups& groups) {
+                          int64_t shard_count, const DeviceGroups& given) {
   const std::string caller = "reduce_scatter";
-  check(value, groups, caller);
+  const Groups groups = checked_groups(value, given, caller);
   dim = checked_dim(value, dim, caller);
   check_parts(value, dim, shard_count, groups, caller);
   return reduced(groups, value, dim, parse_reduction(reduction, value, caller), scale);
 }
 
 at::Tensor all_to_all(const at::Tensor& value, int64_t split_dim, int64_t concat_dim, int64_t split_count,
-                      const Groups& groups) {
+                      const DeviceGroups& given) {
   const std::string caller = "all_to_all";
-  check(value, groups, caller);
+  const Groups groups = checked_groups(value, given, caller);
   split_dim = checked_dim(value, split_dim, caller);
   check_parts(value, split_dim, split_count, groups, caller);
   return exchange_in(groups, value, {split_dim, checked_dim(value, concat_dim, caller)});
@@ -256,7 +262,7 @@ at::Tensor all_to_all(const at::Tensor& value, int64_t split_dim, int64_t concat
 
 at::Tensor collective_permute(const at::Tensor& value, const std::vector<std::pair<int64_t, int64_t>>& pairs) {
   check_per_device(value, "collective_permute");
-  const int64_t count = device_count();
+  const int64_t count = global_runtime_device_count();
   Shape sources(count, -1);
   Shape targets(count, -1);
   for (const auto& [source, target] : pairs) {
@@ -275,9 +281,9 @@ at::Tensor collective_permute(const at::Tensor& value, const std::vector<std::pa
   return send(value, sources, targets);
 }
 
-at::Tensor axis_index(const Mesh& mesh, const std::vector<AxisRef>& axes) {
+at::Tensor axis_index(const Mesh& mesh, const AxisList& axes) {
   const Axes digits = mesh.axes(axes, "axis_index");
-  Shape values = iota(device_count());
+  Shape values = iota(global_runtime_device_count());
   for (int64_t& value : values) value = tile_index(digits, value);
   Recorder recorder;
   const RecipePtr recipe =

@@ -1,13 +1,17 @@
 #include "api/runtime.h"
 
+#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
+#include <unistd.h>
 
 #include <charconv>
 #include <cstdlib>
+#include <iostream>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/message.h"
 #include "device/backend.h"
+#include "device/generator.h"
 #include "runtime/threads.h"
 
 namespace plait {
@@ -58,7 +62,7 @@ std::vector<c10::Device> choose_places(std::optional<int64_t> devices) {
 
 Peers* join_peers(const std::vector<c10::Device>& places, const Connect& connect) {
   TORCH_CHECK(connect, "plait: WORLD_SIZE is ", variable("WORLD_SIZE"),
-              ", so the runtime must be started with a c10d backend.");
+              ", so use_spmd must be given a function that connects the processes.");
   Patience patience;
   if (!variable("PLAIT_TIMEOUT").empty())
     patience.stall = patience.silence = std::chrono::seconds(count_from("PLAIT_TIMEOUT"));
@@ -72,9 +76,26 @@ Peers* join_peers(const std::vector<c10::Device>& places, const Connect& connect
   return peers;
 }
 
+// Workers must not be inside PyTorch while its statics are destroyed. The main thread's thread_local objects go
+// before all of those, which a function given to atexit would not.
+struct StopAtExit {
+  ~StopAtExit() {
+    try {
+      if (gettid() == getpid()) stop_runtime("");
+    } catch (const std::exception& error) {
+      std::cerr << "plait: a step failed as the program was ending: " << error.what() << "\n";
+    }
+  }
+};
+
+[[maybe_unused]] const bool stops_at_exit = [] {
+  thread_local const StopAtExit stopper;
+  return true;
+}();
+
 }  // namespace
 
-bool start_runtime(std::optional<int64_t> devices, const Connect& connect) {
+bool use_spmd(std::optional<int64_t> devices, const Connect& connect) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (Engine::started()) {
@@ -101,7 +122,8 @@ bool start_runtime(std::optional<int64_t> devices, const Connect& connect) {
 }
 
 void stop_runtime(const std::string& failure) {
-  if (!Engine::started() || in_forked_child()) return;
+  static std::atomic_flag stopped;
+  if (!Engine::started() || in_forked_child() || stopped.test_and_set()) return;
   Peers* peers = Engine::get().peers();
   if (peers != nullptr && !failure.empty())
     peers->give_up(concat("rank ", peers->rank(), " has failed with ", failure));
@@ -117,7 +139,7 @@ void stop_runtime(const std::string& failure) {
 }
 
 const Topology& topology() {
-  start_runtime();
+  use_spmd();
   return Engine::get().topology();
 }
 
@@ -139,12 +161,41 @@ std::vector<std::string> share_text(const std::string& name, const std::string& 
   return Engine::get().peers()->share(tag, text, name.c_str());
 }
 
-int64_t device_count() { return topology().device_count(); }
+c10::Device device() {
+  use_spmd();
+  return {c10::kPrivateUse1, 0};
+}
+
+int64_t global_runtime_device_count() { return topology().device_count(); }
+int64_t addressable_runtime_device_count() { return topology().local_count; }
+int64_t process_index() { return topology().process; }
+int64_t process_count() { return topology().process_count; }
 
 void sync(bool wait) {
-  start_runtime();
+  use_spmd();
   Engine::get().sync();
   if (wait) Engine::get().wait();
+}
+
+void manual_seed(uint64_t seed) {
+  at::manual_seed(seed);
+  at::Generator generator = default_generator();
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_current_seed(seed);
+}
+
+RuntimeMetrics metrics() {
+  use_spmd();
+  const Report report = Engine::get().report();
+  const Shape& received = report.counts.bytes_received;
+  return {report.compiles,           report.executions,
+          report.counts.collectives, received.empty() ? 0 : std::ranges::max(received),
+          report.peak_bytes,         report.counts.gathered_ops};
+}
+
+void reset_metrics() {
+  use_spmd();
+  Engine::get().reset_report();
 }
 
 }  // namespace plait

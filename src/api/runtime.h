@@ -1,22 +1,16 @@
-// Starting the runtime, and asking about it. Every call that needs the runtime starts it with the defaults.
+// What the Python package and this layer need of the runtime, beyond plait/runtime.h.
 #pragma once
 
-#include <functional>
-#include <optional>
-
 #include "device/engine.h"
+#include "plait/runtime.h"
 
 namespace plait {
 
 // The most devices in one process. Each is a thread.
 inline constexpr int64_t kMaxLocalDevices = 1024;
 
-// The default count is PLAIT_DEVICES, or else this process's share of the GPUs, or else 1. Returns whether this
-// call started the runtime; a later one may only repeat the count. With several processes, `connect` gives a
-// backend that joins them and is plait's alone.
-using Connect = std::function<c10::intrusive_ptr<c10d::Backend>(double timeout_seconds)>;
-bool start_runtime(std::optional<int64_t> devices = std::nullopt, const Connect& connect = nullptr);
-// At the end of the process. `failure` is empty, or is what the other processes' errors will say.
+// At the end of the process; only the first call does anything. `failure` is empty, or is what the other processes'
+// errors will say.
 void stop_runtime(const std::string& failure);
 
 const Topology& topology();
@@ -28,7 +22,5 @@ void link_gpus(std::vector<c10::intrusive_ptr<c10d::Backend>> backends);
 
 // Every process's text, by rank. Each must call it with the same name.
 std::vector<std::string> share_text(const std::string& name, const std::string& text);
-int64_t device_count();
-void sync(bool wait = false);
 
 }  // namespace plait

@@ -1,4 +1,4 @@
-// The part of annotations.h that looks at shards.
+// The part of plait/sharding.h and annotations.h that looks at shards.
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "api/annotations.h"
@@ -10,6 +10,7 @@
 #include "device/recorder.h"
 #include "device/transfer.h"
 #include "runtime/pieces.h"
+#include "sharding/hlo.h"
 
 namespace plait {
 namespace {
@@ -88,6 +89,8 @@ std::optional<Sharding> sharding_of(const at::Tensor& tensor) {
                tensor.sizes().vec());
 }
 
+std::string to_hlo(const Sharding& sharding) { return to_hlo(sharding, global_runtime_device_count()); }
+
 std::vector<LocalShard> local_shards(const at::Tensor& tensor, ShardData wanted) {
   check_on_device(tensor, "local_shards");
   Engine::get().materialize(tensor);
@@ -99,7 +102,7 @@ std::vector<LocalShard> local_shards(const at::Tensor& tensor, ShardData wanted)
   for (const int64_t device : topology().local_devices()) {
     if (!sharding.stage.has(device)) continue;
     LocalShard& shard = shards.emplace_back(at::Tensor(), local_box(sharding, tensor.sizes().vec(), device), device,
-                                            replica_index(sharding, device, device_count()));
+                                            replica_index(sharding, device, global_runtime_device_count()));
     if (wanted == ShardData::none || (wanted == ShardData::first_replicas && shard.replica_id > 0)) continue;
     if (held.empty() && !whole.defined()) whole = snapshot(tensor);
     shard.data = held.empty() ? take_shard(whole, sharding, device) : snapshot(held[device]);
@@ -164,11 +167,7 @@ at::Tensor from_minibatch(const at::Tensor& rows, const Mesh& mesh, const Partit
   for (const int64_t device : devices.local_devices()) place_of_tile[tile_index(batch, device)] = 0;
   int64_t own_tiles = 0;
   for (auto& [tile, place] : place_of_tile) place = own_tiles++;
-  if (own_tiles == tile_count(batch)) {
-    at::Tensor whole = rows.to(c10::Device(c10::kPrivateUse1, 0));
-    mark_sharding(whole, mesh, spec, /*parameter=*/false);
-    return whole;
-  }
+  if (own_tiles == tile_count(batch)) return mark_sharding(rows.to(device()), mesh, spec, /*parameter=*/false);
   if (type.shape[0] % own_tiles != 0) {
     refuse(caller, ": this process brings ", type.shape[0], " rows for the ", own_tiles,
            " parts of the batch that its devices hold. "

@@ -5,6 +5,10 @@
 #include <pybind11/stl.h>
 
 #include "ir/location.h"
+#include "sharding/mesh.h"
+
+template <>
+struct pybind11::detail::type_caster<plait::AxisList> : list_caster<plait::AxisList, plait::AxisRef> {};
 
 namespace plait {
 

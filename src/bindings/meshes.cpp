@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
 #include "sharding/groups.h"
 #include "sharding/hlo.h"
-#include "sharding/mesh.h"
+#include "sharding/picture.h"
 
 namespace py = pybind11;
 
@@ -27,19 +27,24 @@ void bind_meshes(py::module_& module) {
 
   py::class_<TileGrid>(module, "TileGrid")
       .def_readonly("tiles", &TileGrid::tiles)
-      .def_readonly("devices", &TileGrid::devices)
-      .def("replicas", &TileGrid::replicas);
+      .def_readonly("devices", &TileGrid::devices);
+  module.def("parse_hlo", &parse_hlo);
 
   py::class_<Sharding>(module, "Sharding")
       .def("hlo", &to_hlo)
       .def("hlo_iota", &to_hlo_iota)
       .def("grid", &tile_grid);
 
-  module.def("parse_hlo", &parse_hlo);
-  module.def("tile_range", [](int64_t size, int64_t tiles, int64_t index) {
-    const Range range = tile_range(size, tiles, index);
-    return std::pair{range.start, range.stop};
-  });
+  py::class_<PictureOptions>(module, "PictureOptions")
+      .def(py::init<double, int64_t, int64_t, std::optional<int64_t>>());
+  py::class_<PictureCell>(module, "PictureCell")
+      .def_readonly("lines", &PictureCell::lines)
+      .def_readonly("tile", &PictureCell::tile);
+  py::class_<PictureTable>(module, "PictureTable")
+      .def_readonly("title", &PictureTable::title)
+      .def_readonly("width", &PictureTable::width)
+      .def_readonly("margin", &PictureTable::margin)
+      .def_readonly("rows", &PictureTable::rows);
 }
 
 }  // namespace plait

@@ -1,13 +1,18 @@
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "api/annotations.h"
-#include "api/per_device.h"
 #include "api/runtime.h"
 #include "bindings/bindings.h"
 #include "device/generator.h"
+#include "plait/plait.h"
+
+template <>
+struct pybind11::detail::type_caster<plait::DeviceGroups> : list_caster<plait::DeviceGroups, plait::Shape> {};
 
 namespace py = pybind11;
 
@@ -31,19 +36,30 @@ auto released(Result (*function)(Arguments...)) {
 
 bool start(std::optional<int64_t> devices, const py::function& connect, bool interruptible) {
   const auto backend = [&](double timeout) { return connect(timeout).cast<c10::intrusive_ptr<c10d::Backend>>(); };
-  if (!start_runtime(devices, backend)) return false;
+  if (!use_spmd(devices, backend)) return false;
   prepare_python_lines();
   Engine::get().locate = current_python_line;
   if (interruptible && Engine::get().peers() != nullptr) Peers::end_waits_on_interrupt();
   return true;
 }
 
-auto metrics() {
-  const Report report = Engine::get().report();
-  const Shape& received = report.counts.bytes_received;
-  return std::tuple{report.compiles,           report.executions,
-                    report.counts.collectives, received.empty() ? 0 : std::ranges::max(received),
-                    report.peak_bytes,         report.counts.gathered_ops};
+// Autograd's thread lets go of a backward pass after its caller has gone on, and needs the GIL for that. If Python
+// is ending by then, the process aborts. The thread is past that point once it has run another pass.
+void outlast_the_last_backward() {
+  const c10::InferenceMode normal_tensors(false);
+  const at::Tensor leaf = at::empty({0}, device()).requires_grad_();
+  leaf.backward(leaf.detach());
+}
+
+void stop(const std::string& failure) {
+  if (!in_forked_child()) outlast_the_last_backward();
+  stop_runtime(failure);
+}
+
+auto metrics_as_tuple() {
+  const RuntimeMetrics now = metrics();
+  return std::tuple{now.compiles,       now.executions, now.collectives,
+                    now.bytes_received, now.peak_bytes, now.gathered_ops};
 }
 
 auto shards_of(const at::Tensor& tensor, ShardData wanted) {
@@ -62,7 +78,7 @@ auto shards_of(const at::Tensor& tensor, ShardData wanted) {
 
 void bind_tensors(py::module_& module) {
   module.def("start", start);
-  module.def("stop", released(stop_runtime));
+  module.def("stop", released(stop));
   // A Python function could not do this, since a pending signal is raised as it is entered.
   module.def("show_exception",
              [](const py::function& show, const py::function& interrupted, const py::args& error) {
@@ -70,16 +86,16 @@ void bind_tensors(py::module_& module) {
                PyErr_Clear();
                (was_interrupted ? interrupted : show)(*error);
              });
-  module.def("process_index", [] { return topology().process; });
-  module.def("process_count", [] { return topology().process_count; });
+  module.def("process_index", process_index);
+  module.def("process_count", process_count);
   module.def("local_gpus", local_gpus);
   module.def("link_gpus", link_gpus);
   module.def("share_text", released(share_text));
   module.def("in_forked_child", in_forked_child);
-  module.def("device_count", released(device_count));
+  module.def("device_count", released(global_runtime_device_count));
   module.def("sync", released<void, bool>(plait::sync));
-  module.def("metrics", released(metrics));
-  module.def("reset_metrics", released(+[] { Engine::get().reset_report(); }));
+  module.def("metrics", released(metrics_as_tuple));
+  module.def("reset_metrics", released(reset_metrics));
   module.def("default_generator", [] { return default_generator(); });
 
   module.def("mark_sharding", released(mark_sharding));
@@ -88,6 +104,8 @@ void bind_tensors(py::module_& module) {
   module.def("is_annotated", released(is_annotated));
   module.def("has_content", released(has_content));
   module.def("shard_parameter", released(shard_parameter));
+  module.def("fsdp_data_axes", fsdp_data_axes);
+  module.def("shard_parameters", released(shard_parameters));
   module.def("with_hint", released(with_hint));
   module.def("shard_batch", released(shard_batch));
   module.def("sharding_of", released<std::optional<Sharding>, const at::Tensor&>(sharding_of));
@@ -99,10 +117,12 @@ void bind_tensors(py::module_& module) {
   module.def("from_minibatch", released(from_minibatch));
   module.def("local_shards", released(shards_of));
   module.def("from_local_shards", released(from_local_shards));
+  module.def("picture_of_tensor", released<Picture, const at::Tensor&, PictureOptions>(picture_of));
+  module.def("picture_of_text", released<Picture, const std::string&, const PictureOptions&>(picture_of));
 
   module.def("is_per_device", released(is_per_device));
-  module.def("to_per_device", released(to_per_device));
-  module.def("from_per_device", released(from_per_device));
+  module.def("to_per_device", released(enable_manual_sharding));
+  module.def("from_per_device", released(disable_manual_sharding));
   module.def("all_gather", released(all_gather));
   module.def("all_reduce", released(all_reduce));
   module.def("reduce_scatter", released(reduce_scatter));

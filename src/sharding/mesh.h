@@ -13,8 +13,17 @@ namespace plait {
 
 // A mesh axis, by index or by name.
 using AxisRef = std::variant<int64_t, std::string>;
-// For each dimension of a tensor, the axes that split it, major first.
-using PartitionSpec = std::vector<std::vector<AxisRef>>;
+// No axis, one or several, major first: {}, "dp" or {"dp", "tp"}.
+struct AxisList : std::vector<AxisRef> {
+  AxisList() = default;
+  AxisList(const char* name) : vector{std::string(name)} {}
+  AxisList(std::string name) : vector{std::move(name)} {}
+  AxisList(int index) : vector{int64_t{index}} {}
+  AxisList(std::initializer_list<AxisRef> axes) : vector(axes) {}
+  AxisList(std::vector<AxisRef> axes) : vector(std::move(axes)) {}
+};
+// For each dimension of a tensor, the axes that split it: {"dp", {}, {"x", "y"}}.
+using PartitionSpec = std::vector<AxisList>;
 // Names and sizes, in order.
 using AxisSizes = std::vector<std::pair<std::string, int64_t>>;
 

@@ -1,0 +1,30 @@
+#include "plait/pictures.h"
+
+#include "api/annotations.h"
+#include "api/runtime.h"
+
+namespace plait {
+namespace {
+
+Picture picture_with_shape(const std::string& sharding, const Shape& shape, const PictureOptions& options) {
+  TileGrid grid = parse_hlo(sharding);
+  if (grid.devices.empty()) grid.devices = iota(global_runtime_device_count());
+  return lay_out(grid, shape, local_gpus().empty() ? "CPU" : "GPU", options);
+}
+
+}  // namespace
+
+Picture picture_of(const at::Tensor& tensor, PictureOptions options) {
+  check_on_device(tensor, "visualize_tensor_sharding");
+  if (!sharding_of(tensor)) sync();
+  if (!options.devices_per_host && process_count() > 1)
+    options.devices_per_host = addressable_runtime_device_count();
+  const Sharding sharding = sharding_of(tensor).value_or(Sharding::replicated(tensor.dim()));
+  return picture_with_shape(to_hlo(sharding), tensor.sizes().vec(), options);
+}
+
+Picture picture_of(const std::string& sharding, const PictureOptions& options) {
+  return picture_with_shape(sharding, {}, options);
+}
+
+}  // namespace plait
