@@ -5,7 +5,6 @@ project(plait VERSION ${version} LANGUAGES CXX)
 
 option(PLAIT_WITH_TORCH "Build the runtime, the device and the API" ON)
 set(PLAIT_TORCH_ROOT "" CACHE PATH "A libtorch folder. The default is the PyTorch that Python imports")
-option(PLAIT_PYTHON "Build the Python module, as pip does" ${SKBUILD})
 option(PLAIT_TESTS "Build the C++ tests" OFF)
 set(PLAIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -47,8 +46,9 @@ if(PLAIT_WITH_TORCH)
   target_compile_definitions(plait::torch INTERFACE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)
 
   plait_library(plait_runtime STATIC runtime)
-  target_link_libraries(plait_runtime PUBLIC plait_compiler plait::torch Threads::Threads
-    $<BUILD_INTERFACE:OpenMP::OpenMP_CXX> $<INSTALL_INTERFACE:${OpenMP_CXX_FLAGS}>)
+  # A flag and not a library's path, so that the OpenMP that PyTorch brings is the one that is loaded.
+  target_compile_options(plait_runtime PUBLIC $<BUILD_INTERFACE:${OpenMP_CXX_FLAGS}>)
+  target_link_libraries(plait_runtime PUBLIC plait_compiler plait::torch Threads::Threads ${OpenMP_CXX_FLAGS})
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     set_property(SOURCE src/runtime/vector/avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
     set_property(SOURCE src/runtime/vector/avx512.cpp
@@ -65,7 +65,8 @@ if(PLAIT_WITH_TORCH)
   set_property(SOURCE ${vector_sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
-if(PLAIT_WITH_TORCH AND PLAIT_PYTHON)
+# Only pip builds the Python module.
+if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   add_library(torch_python SHARED IMPORTED)
   set_target_properties(torch_python PROPERTIES IMPORTED_LOCATION ${TORCH_FOLDER}/lib/libtorch_python.so)

@@ -2,7 +2,7 @@
 # also names the kind of build, as in 2.13.0+cpu.
 include(${CMAKE_CURRENT_LIST_DIR}/import_torch.cmake)
 
-if(PLAIT_TORCH_ROOT AND NOT PLAIT_PYTHON)
+if(PLAIT_TORCH_ROOT AND NOT SKBUILD)
   set(TORCH_FOLDER ${PLAIT_TORCH_ROOT})
 else()
   find_package(Python 3.11 COMPONENTS Interpreter)
