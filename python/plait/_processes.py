@@ -34,7 +34,7 @@ def _gpu_identity(gpu: int) -> str:
 def _nccl(store: Any, gpu: int, rank: int, count: int) -> Any:
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)  # no stream that plait has is among those
     options._timeout = datetime.timedelta(days=1)  # plait's own limits come first, and say more
-    group = dist.ProcessGroupNCCL(store, rank, count, options)
+    group: Any = dist.ProcessGroupNCCL(store, rank, count, options)
     with torch.cuda.device(gpu):
         group.allreduce([torch.zeros(1, device="cuda")]).wait()  # connects now, while all are known to be alive
         torch.cuda.synchronize()

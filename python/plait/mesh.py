@@ -113,7 +113,7 @@ class HybridMesh(Mesh):
             [] if dcn_mesh_shape is None else _arguments.integers(dcn_mesh_shape, "HybridMesh: dcn_mesh_shape"),
             _names(axis_names, "HybridMesh"),
             runtime.global_runtime_device_count(),
-            runtime.addressable_runtime_device_count(),
+            _C.devices_per_host(),
         )
         _remember(self._engine, _made)
 

@@ -26,11 +26,8 @@ at::Tensor annotated_both_ways(const at::Tensor& tensor, const PlacementPtr& pla
 
 at::Tensor hinted_both_ways(const at::Tensor& tensor, const PlacementPtr& placement) {
   const auto forward = [&](const at::Tensor& input) {
-    LayoutPtr layout = input.is_non_overlapping_and_dense()
-                           ? std::make_shared<Layout>(type_of(input), input.strides().vec())
-                           : contiguous_layout(type_of(input));
     Recorder recorder;
-    return new_tensor(layout, recorder.constrain(recorder.read(input), placement));
+    return new_tensor(layout_like(input), recorder.constrain(recorder.read(input), placement));
   };
   return apply_linear(tensor, forward,
                       [=](const at::Tensor& gradient) { return hinted_both_ways(gradient, placement); });
@@ -40,10 +37,7 @@ Stage stage_on(const Mesh& mesh, std::optional<int64_t> index) {
   return index ? Stage{mesh.axes({"pp"}, "parallelize"), *index} : Stage{};
 }
 
-bool is_weight(const at::Tensor& tensor) {
-  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
-  return base.is_leaf() && base.requires_grad();
-}
+bool is_weight(const at::Tensor& tensor) { return base_of(tensor).is_leaf() && base_of(tensor).requires_grad(); }
 
 // The placement, and whether it is a parameter's. A bad spec is refused before a wrong device.
 std::pair<PlacementPtr, bool> checked_mark(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,

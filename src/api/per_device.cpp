@@ -5,7 +5,6 @@
 #include "api/annotations.h"
 #include "api/linear_op.h"
 #include "api/placement.h"
-#include "api/runtime.h"
 #include "base/message.h"
 #include "compiler/reshard.h"
 #include "device/recorder.h"

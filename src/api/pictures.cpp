@@ -17,8 +17,11 @@ Picture picture_with_shape(const std::string& sharding, const Shape& shape, cons
 Picture picture_of(const at::Tensor& tensor, PictureOptions options) {
   check_on_device(tensor, "visualize_tensor_sharding");
   if (!sharding_of(tensor)) sync();
-  if (!options.devices_per_host && process_count() > 1)
-    options.devices_per_host = addressable_runtime_device_count();
+  // On a single host, the processes stand in for hosts.
+  if (!options.devices_per_host && process_count() > 1) {
+    const bool one_host = devices_per_host() == global_runtime_device_count();
+    options.devices_per_host = one_host ? addressable_runtime_device_count() : devices_per_host();
+  }
   const Sharding sharding = sharding_of(tensor).value_or(Sharding::replicated(tensor.dim()));
   return picture_with_shape(to_hlo(sharding), tensor.sizes().vec(), options);
 }

@@ -49,8 +49,7 @@ int64_t gpus_to_use() {
 // The processes of a host take its GPUs in turn, and go round again if there are more devices than GPUs.
 std::vector<c10::Device> choose_places(std::optional<int64_t> devices) {
   const int64_t gpus = gpus_to_use();
-  const int64_t count =
-      devices ? *devices : count_from("PLAIT_DEVICES", std::max<int64_t>(gpus / count_from("LOCAL_WORLD_SIZE"), 1));
+  const int64_t count = devices ? *devices : default_device_count();
   if (count < 1 || count > kMaxLocalDevices) {
     refuse("use_spmd: the number of devices must be from 1 to ", kMaxLocalDevices, ", but got ", count, ".");
   }
@@ -95,6 +94,12 @@ struct StopAtExit {
 
 }  // namespace
 
+int64_t default_device_count() {
+  return count_from("PLAIT_DEVICES", std::max<int64_t>(gpus_to_use() / count_from("LOCAL_WORLD_SIZE"), 1));
+}
+
+int64_t launched_process_count() { return count_from("WORLD_SIZE"); }
+
 bool use_spmd(std::optional<int64_t> devices, const Connect& connect) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
@@ -111,7 +116,7 @@ bool use_spmd(std::optional<int64_t> devices, const Connect& connect) {
   TORCH_CHECK(!c10::is_privateuse1_backend_registered(),
               "plait needs PyTorch's one slot for an outside device, but '", c10::get_privateuse1_backend(),
               "' has taken it.");
-  if (count_from("WORLD_SIZE") == 1) {
+  if (launched_process_count() == 1) {
     Engine::start(places, nullptr);
   } else {
     const PoliteThreads polite;
@@ -141,6 +146,10 @@ void stop_runtime(const std::string& failure) {
 const Topology& topology() {
   use_spmd();
   return Engine::get().topology();
+}
+
+int64_t devices_per_host() {
+  return std::min(topology().local_count * count_from("LOCAL_WORLD_SIZE"), topology().device_count());
 }
 
 Shape local_gpus() {

@@ -9,11 +9,17 @@ namespace plait {
 // The most devices in one process. Each is a thread.
 inline constexpr int64_t kMaxLocalDevices = 1024;
 
+// What `use_spmd` would take for this process's devices and for the number of processes. They start nothing.
+int64_t default_device_count();
+int64_t launched_process_count();
+
 // At the end of the process; only the first call does anything. `failure` is empty, or is what the other processes'
 // errors will say.
 void stop_runtime(const std::string& failure);
 
 const Topology& topology();
+// Those of all the processes that the launcher has started on one host.
+int64_t devices_per_host();
 // The index of each local device's GPU. Empty on CPUs, and before the start.
 Shape local_gpus();
 // Lets the GPUs of different processes reach each other directly. Every process calls it straight after the start,

@@ -13,6 +13,7 @@ struct pybind11::detail::type_caster<plait::AxisList> : list_caster<plait::AxisL
 namespace plait {
 
 void bind_meshes(pybind11::module_& module);
+void bind_runtime(pybind11::module_& module);
 void bind_tensors(pybind11::module_& module);
 void bind_compiled(pybind11::module_& module);
 void bind_planning(pybind11::module_& module);

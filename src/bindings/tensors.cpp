@@ -1,14 +1,6 @@
-#include <ATen/ops/empty.h>
-#include <c10/core/InferenceMode.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/utils/pybind.h>
-
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
 #include "api/annotations.h"
-#include "api/runtime.h"
 #include "bindings/bindings.h"
-#include "device/generator.h"
+#include "bindings/released.h"
 #include "plait/plait.h"
 
 template <>
@@ -18,49 +10,6 @@ namespace py = pybind11;
 
 namespace plait {
 namespace {
-
-// Lets go of the GIL, and turns PyTorch's errors and warnings into Python's.
-template <typename Result, typename... Arguments>
-auto released(Result (*function)(Arguments...)) {
-  return [function](Arguments... arguments) {
-    HANDLE_TH_ERRORS
-    const py::gil_scoped_release no_gil;
-    try {
-      return function(std::forward<Arguments>(arguments)...);
-    } catch (const std::invalid_argument& error) {
-      TORCH_CHECK_VALUE(false, error.what());
-    }
-    END_HANDLE_TH_ERRORS_PYBIND
-  };
-}
-
-bool start(std::optional<int64_t> devices, const py::function& connect, bool interruptible) {
-  const auto backend = [&](double timeout) { return connect(timeout).cast<c10::intrusive_ptr<c10d::Backend>>(); };
-  if (!use_spmd(devices, backend)) return false;
-  prepare_python_lines();
-  Engine::get().locate = current_python_line;
-  if (interruptible && Engine::get().peers() != nullptr) Peers::end_waits_on_interrupt();
-  return true;
-}
-
-// Autograd's thread lets go of a backward pass after its caller has gone on, and needs the GIL for that. If Python
-// is ending by then, the process aborts. The thread is past that point once it has run another pass.
-void outlast_the_last_backward() {
-  const c10::InferenceMode normal_tensors(false);
-  const at::Tensor leaf = at::empty({0}, device()).requires_grad_();
-  leaf.backward(leaf.detach());
-}
-
-void stop(const std::string& failure) {
-  if (!in_forked_child()) outlast_the_last_backward();
-  stop_runtime(failure);
-}
-
-auto metrics_as_tuple() {
-  const RuntimeMetrics now = metrics();
-  return std::tuple{now.compiles,       now.executions, now.collectives,
-                    now.bytes_received, now.peak_bytes, now.gathered_ops};
-}
 
 auto shards_of(const at::Tensor& tensor, ShardData wanted) {
   std::vector<std::tuple<std::optional<at::Tensor>, std::vector<std::pair<int64_t, int64_t>>, int64_t, int64_t>>
@@ -77,27 +26,6 @@ auto shards_of(const at::Tensor& tensor, ShardData wanted) {
 }  // namespace
 
 void bind_tensors(py::module_& module) {
-  module.def("start", start);
-  module.def("stop", released(stop));
-  // A Python function could not do this, since a pending signal is raised as it is entered.
-  module.def("show_exception",
-             [](const py::function& show, const py::function& interrupted, const py::args& error) {
-               const bool was_interrupted = PyErr_CheckSignals() != 0;
-               PyErr_Clear();
-               (was_interrupted ? interrupted : show)(*error);
-             });
-  module.def("process_index", process_index);
-  module.def("process_count", process_count);
-  module.def("local_gpus", local_gpus);
-  module.def("link_gpus", link_gpus);
-  module.def("share_text", released(share_text));
-  module.def("in_forked_child", in_forked_child);
-  module.def("device_count", released(global_runtime_device_count));
-  module.def("sync", released<void, bool>(plait::sync));
-  module.def("metrics", released(metrics_as_tuple));
-  module.def("reset_metrics", released(reset_metrics));
-  module.def("default_generator", [] { return default_generator(); });
-
   module.def("mark_sharding", released(mark_sharding));
   module.def("mark_sharding_with_gradients", released(mark_sharding_with_gradients));
   module.def("clear_sharding", released(clear_sharding));

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "compiler/estimate.h"
-#include "ir/ops.h"
 
 namespace plait {
 namespace {
@@ -36,11 +35,7 @@ Graph without_line(Graph graph, Location line) {
 
 // Without these the step would be tensor parallel in place of data parallel: another plan, and no correction.
 std::vector<Location> lines_that_split_the_batch(const Graph& graph) {
-  std::vector<bool> learnt = weight_flags(graph);
-  for (const Node& node : graph.nodes) {
-    if (std::ranges::none_of(node.operands, [&](ValueId id) -> bool { return learnt[id]; })) continue;
-    for (const ValueId id : node.results) learnt[id] = true;
-  }
+  const std::vector<bool> learnt = learnt_flags(graph);
   std::vector<Location> lines;
   for (size_t id = 0; id < learnt.size(); ++id) {
     const Value& value = graph.values[id];
@@ -50,6 +45,16 @@ std::vector<Location> lines_that_split_the_batch(const Graph& graph) {
 }
 
 }  // namespace
+
+Graph with_every_line(Graph program) {
+  std::vector<Location> made_at(program.values.size(), Location::unknown);
+  for (Node& node : program.nodes) {
+    for (size_t i = node.operands.size(); i-- > 0 && node.location == Location::unknown;)
+      node.location = made_at[node.operands[i]];
+    for (const ValueId id : node.results) made_at[id] = node.location;
+  }
+  return program;
+}
 
 Blame::Blame(const Graph& program) : program_(program), neighbours_(program.values.size()) {
   for (int n = 0; n < std::ssize(program.nodes); ++n) {
@@ -119,7 +124,7 @@ std::vector<NeedlessAnnotation> needless_annotations(const Graph& recorded, cons
     const bool costs_more = other.most(&Totals::flops) > kWorkMargin * with.most(&Totals::flops) ||
                             static_cast<double>(other.most(&Totals::peak_bytes)) >
                                 kMemoryMargin * static_cast<double>(with.most(&Totals::peak_bytes));
-    if (saved > 0 && !costs_more) found.push_back({line, saved, with.seconds - other.seconds});
+    if (saved > 0 && !costs_more) found.push_back({line, saved});
   }
   std::ranges::stable_sort(found, std::greater<>(), &NeedlessAnnotation::bytes_saved);
   return found;

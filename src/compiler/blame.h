@@ -5,6 +5,9 @@
 
 namespace plait {
 
+// Autograd adds up gradients at no line of its own. Such a node takes the line and the module of its last operand.
+Graph with_every_line(Graph program);
+
 // Each split value is put down to the nearest annotation that has that axis, by way of values that all have it.
 class Blame {
  public:
@@ -27,7 +30,6 @@ struct NeedlessAnnotation {
   Location line;
   // Fewer, on the device that receives most.
   int64_t bytes_saved;
-  double seconds_saved;
 };
 
 // Compiles the recorded graph without each line of annotations in turn. Gives the lines without which less would be

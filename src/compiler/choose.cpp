@@ -47,23 +47,20 @@ struct Entrance {
 };
 
 std::vector<Entrance> find_entrances(const Graph& graph, const std::vector<bool>& weight) {
-  std::vector<bool> learnt = weight;
+  const std::vector<bool> learnt = learnt_flags(graph);
   std::vector<Entrance> entrances;
   const auto type = [&](const Entrance& at) -> const TensorType& {
     return graph.type(graph.nodes[at.node].operands[at.slot]);
   };
   for (int n = 0; n < std::ssize(graph.nodes); ++n) {
     const Node& node = graph.nodes[n];
-    const auto any = [&](const std::vector<bool>& kind) {
-      return std::ranges::any_of(node.operands, [&](ValueId id) { return kind[id]; });
-    };
+    const bool has_weight = std::ranges::any_of(node.operands, [&](ValueId id) { return weight[id]; });
     const bool is_first = std::ranges::all_of(node.operands, [&](ValueId id) { return weight[id] || !learnt[id]; });
     const bool computes =
         !node.call->pointwise && !node.results.empty() && !graph.values[node.results[0]].per_device;
-    for (int slot = 0; slot < std::ssize(node.operands) && any(weight) && is_first && computes; ++slot) {
+    for (int slot = 0; slot < std::ssize(node.operands) && has_weight && is_first && computes; ++slot) {
       if (!weight[node.operands[slot]] && type({n, slot}).rank() > 0) entrances.push_back({n, slot});
     }
-    for (const ValueId result : node.results) learnt[result] = any(learnt);
   }
   if (entrances.empty()) return {};
   // The others, such as positions, are the same for every row.

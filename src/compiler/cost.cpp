@@ -12,15 +12,7 @@ namespace plait {
 namespace {
 
 // Device 0 has the first tile of every dimension, and none is larger.
-Shape largest_shard(const Value& value) {
-  Shape shape = value.type.shape;
-  for (size_t d = 0; d < shape.size(); ++d) {
-    if (value.sharding.dims[d].empty()) continue;
-    shape[d] = 1;
-    for (const Factor& factor : value.sharding.dims[d]) shape[d] *= ceil_div(factor.size, tile_count(factor.axes));
-  }
-  return shape;
-}
+Shape largest_shard(const Value& value) { return local_shape(value.sharding, value.type.shape, 0); }
 
 double elements(const Value& value) { return static_cast<double>(product(largest_shard(value))); }
 
@@ -84,14 +76,6 @@ double convolution_flops(const Graph& program, const Op& op) {
 }  // namespace
 
 int64_t local_bytes(const Value& value) { return product(largest_shard(value)) * element_bytes(value.type.dtype); }
-
-bool is_view(const Node& node) {
-  if (node.is(ops::kReshard))
-    return std::get<std::string>(node.call->find("kind")->value) == to_string(Collective::none);
-  return std::ranges::any_of(std::array{ops::kReshape, ops::kPermute, ops::kExpand, ops::kSlice, ops::kStrided,
-                                        ops::kToPerDevice, ops::kFromPerDevice},
-                             [&](const char* op) { return node.is(op); });
-}
 
 Traffic traffic_of(const Graph& program, const Node& node) {
   const Op op(program, node);

@@ -28,9 +28,6 @@ struct Cluster {
 
 int64_t local_bytes(const Value& value);
 
-// Whether the node's result is its operand's memory, seen in another way.
-bool is_view(const Node& node);
-
 // For a collective node.
 struct Traffic {
   // As `metrics` spells it; "none" or "rest_of_all_reduce" if it is not counted.

@@ -138,14 +138,13 @@ class Simulation {
     } else {
       start = std::max(start, clock.kernels);
       clock.kernels = start + seconds;
-      totals.busy_seconds += seconds;
     }
     for (const ValueId id : node.results) ready_[id] = start + seconds;
 
     clock.in_use += buffers_.taken_by(n);
     const int64_t in_use = clock.in_use - buffers_.reused_by(n);
     totals.peak_bytes = std::max(totals.peak_bytes, in_use);
-    if (traffic.kind != "none") totals.bytes_received += traffic.bytes_received;
+    if (traffic.kind != ops::kNoCollective) totals.bytes_received += traffic.bytes_received;
     if (seconds == 0) return;
     totals.flops += moves ? 0 : flops_of(program_, node);
     out_.events.push_back({s, n, start, seconds, in_use});

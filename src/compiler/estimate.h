@@ -20,7 +20,6 @@ struct Estimate {
   };
   struct OfStage {
     Stage stage;
-    double busy_seconds = 0;
     double flops = 0;
     int64_t bytes_received = 0;
     int64_t input_bytes = 0;

@@ -90,10 +90,8 @@ class Partitioner {
   ValueId reshard(ValueId value, ValueId source, const Sharding& to) {
     const Node& node = graph_.nodes[at_];
     for (ReshardStep& step : plan_reshard(graph_.type(value).shape, sharding(source), to)) {
-      Call call = ops::unary(ops::kReshard);
-      call.set("kind", std::string(to_string(step.kind)));
       const ValueId result = add_value(value, std::move(step.to));
-      out_.nodes.push_back({std::make_shared<Call>(call), {source}, {result}, 0, node.origin, node.location});
+      out_.nodes.push_back({reshard_call(step.kind), {source}, {result}, 0, node.origin, node.location});
       source = result;
     }
     return source;

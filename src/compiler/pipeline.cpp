@@ -44,8 +44,8 @@ class Walk {
 Graph interleave_microbatches(Graph program) {
   const std::vector<bool> weight = weight_flags(program);
   const std::vector<std::vector<int>> users = users_of(program);
-  // By value: whether it depends on a weight, and the slot that makes it, if it is an activation.
-  std::vector<bool> learnt = weight;
+  const std::vector<bool> learnt = learnt_flags(program);
+  // By value: the slot that makes it, if it is an activation.
   Shape made(program.values.size(), -1);
   for (const ValueId input : program.inputs) {
     if (!weight[input] && !program.values[input].sharding.stage.is_everywhere()) made[input] = 0;
@@ -68,7 +68,6 @@ Graph interleave_microbatches(Graph program) {
         ready < 0 && !starts ? kWhenNeeded : std::max(ready, visits ? walk.slot_at(stage, starts) : walk.slot());
     slots.push_back(slot);
     for (const ValueId result : node.results) {
-      learnt[result] = learnt[result] || uses_weights;
       if (slot != kWhenNeeded) made[result] = slot;
     }
   }

@@ -21,7 +21,6 @@ class Propagator {
     for (const Value& value : graph.values) out_.values.push_back(Sharding::replicated(value.type.rank()));
     for (const ValueId id : graph.inputs) {
       const Value& input = graph.values[id];
-
       constant_[id] = !input.parameter && !(input.placement && input.placement->sharding.is_tiled());
     }
     for (int n = 0; n < std::ssize(graph.nodes); ++n) add_node(n);
@@ -56,7 +55,6 @@ class Propagator {
     bool per_device = node.is(ops::kFromPerDevice);
     for (const ValueId result : node.results) {
       neighbours_[result].push_back(n);
-
       constant_[result] = of_constants && !graph_.values[result].placement;
       per_device |= graph_.values[result].per_device;
     }

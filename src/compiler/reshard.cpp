@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "ir/ops.h"
+
 namespace plait {
 namespace {
 
@@ -30,9 +32,15 @@ Sharding spread_over(const Axes& axes, Sharding sharding, const Shape& shape) {
 }  // namespace
 
 const char* to_string(Collective kind) {
-  static constexpr std::array names{"none",       "all_reduce",         "all_gather",        "reduce_scatter",
-                                    "all_to_all", "collective_permute", "rest_of_all_reduce"};
+  static constexpr std::array names{ops::kNoCollective, "all_reduce",         "all_gather",        "reduce_scatter",
+                                    "all_to_all",       "collective_permute", "rest_of_all_reduce"};
   return names.at(static_cast<size_t>(kind));
+}
+
+CallPtr reshard_call(Collective kind) {
+  auto call = std::make_shared<Call>(ops::unary(ops::kReshard));
+  call->set("kind", std::string(to_string(kind)));
+  return call;
 }
 
 std::vector<ReshardStep> plan_reshard(const Shape& shape, const Sharding& from, const Sharding& to) {

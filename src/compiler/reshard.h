@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "ir/call.h"
 #include "sharding/sharding.h"
 
 namespace plait {
@@ -18,6 +19,7 @@ enum class Collective : uint8_t {
 };
 
 const char* to_string(Collective kind);
+CallPtr reshard_call(Collective kind);
 
 struct ReshardStep {
   Collective kind;

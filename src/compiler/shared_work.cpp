@@ -1,7 +1,6 @@
 #include "compiler/shared_work.h"
 
 #include "compiler/reshard.h"
-#include "ir/ops.h"
 
 namespace plait {
 namespace {
@@ -30,9 +29,7 @@ std::optional<Tiling> shared_rows(const Graph& program, const Node& node, const 
 }  // namespace
 
 Graph share_replicated_products(Graph program, const Axes& local) {
-  Call copy = ops::unary(ops::kReshard);
-  copy.set("kind", std::string(to_string(Collective::none)));
-  const CallPtr uncounted = std::make_shared<Call>(copy);
+  const CallPtr uncounted = reshard_call(Collective::none);
   std::vector<Node> nodes;
   for (Node& node : program.nodes) {
     const std::optional<Tiling> rows = shared_rows(program, node, local);

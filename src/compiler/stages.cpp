@@ -116,14 +116,12 @@ class StagePlacer {
     if (const auto known = std::ranges::find(copies, stage, [&](ValueId id) { return stage_of(id); });
         known != copies.end())
       return *known;
-    Call call = ops::unary(ops::kReshard);
-    call.set("kind", std::string(to_string(stage_of(copies[0]).is_everywhere() ? Collective::none
-                                                                               : Collective::collective_permute)));
+    const Collective kind = stage_of(copies[0]).is_everywhere() ? Collective::none : Collective::collective_permute;
     Value copy = out_.values[copies[0]];
     copy.placement = nullptr;
     copy.sharding.stage = stage;
     const ValueId made = out_.add_value(std::move(copy));
-    out_.nodes.push_back({std::make_shared<Call>(call), {copies[0]}, {made}, 0, user.origin, user.location});
+    out_.nodes.push_back({reshard_call(kind), {copies[0]}, {made}, 0, user.origin, user.location});
     return copies.emplace_back(made);
   }
 

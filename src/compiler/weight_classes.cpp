@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "base/hash.h"
-#include "compiler/cost.h"
 #include "compiler/propagate.h"
 
 namespace plait {

@@ -7,7 +7,6 @@
 #include "device/backward_lines.h"
 #include "device/generator.h"
 #include "device/recorder.h"
-#include "runtime/dtype.h"
 
 namespace plait {
 namespace {
@@ -24,10 +23,7 @@ struct Geometry {
   }
 
   at::Tensor in(c10::Storage storage) const {
-    at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-        std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::scalarTypeToTypeMeta(dtype));
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-    return tensor;
+    return tensor_over(std::move(storage), sizes, strides, dtype, offset);
   }
 };
 
@@ -154,7 +150,8 @@ CapturedFunction::PlanPtr CapturedFunction::capture(const Function& function,
     for (const at::Tensor& result : tensors_of(results)) {
       if (is_plait(result)) Recorder().read_whole(result);  // one that is still empty gets its zeros
     }
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    if (!Engine::get().dismiss(error)) throw;
     return nullptr;  // an error of the function's own comes again when it is run
   }
   // Outside the mutex, since copying a tensor's handle may touch its Python object.

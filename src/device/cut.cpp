@@ -14,7 +14,7 @@ uint64_t next_stamp() {
 bool has_shared_part(const Entry& entry) {
   const auto is_split = [](const LazyPtr& value) {
     const PlacementPtr& placement = value->known_placement();
-    return value->per_device || (placement && !placement->sharding.axes().empty());
+    return value->per_device || value->invites_splitting || (placement && !placement->sharding.axes().empty());
   };
   const auto is_shared = [&](const LazyPtr& value) {
     return is_split(value) || (value->is_pending() && value->shared);
@@ -137,6 +137,7 @@ void Cut::number_values(const Lineages& also) {
   for (const LazyPtr& input : inputs_) {
     const PlacementPtr& placement = input->known_placement();
     key_.push_back((input->parameter ? 1 : 0) + (input->per_device ? 2 : 0) + (placement ? 4 : 0));
+    append_key(key_, *input->type);
     if (placement) append_key(key_, *placement);
   }
   for (const LazyPtr& output : outputs_) key_.push_back(output->id);

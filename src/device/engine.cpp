@@ -1,11 +1,11 @@
 #include "device/engine.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/GradMode.h>
 
 #include "base/message.h"
 #include "device/backward_lines.h"
 #include "device/recorder.h"
+#include "runtime/threads.h"
 
 namespace plait {
 namespace {
@@ -51,32 +51,6 @@ Engine& Engine::get() {
               "plait: the device cannot be used in a forked process, such as a DataLoader's worker. Keep the data "
               "set on the CPU, and move its batches in the main process, or with plait.MpDeviceLoader.");
   return *engine;
-}
-
-std::vector<std::pair<at::Tensor, at::Tensor>> Engine::parameters_with_gradients() {
-  std::unique_lock lock(mutex_);
-  std::erase_if(parameters_, [](const auto& entry) { return entry.first.expired() || entry.second.expired(); });
-  // No lock guards `grad`, so a thread looks only at its own parameters'. Autograd's thread stands for the one that
-  // waits for it, if there can be no other.
-  std::map<std::thread::id, std::vector<WeakTensor>> by_trainer;
-  for (const auto& [parameter, weak_cell] : parameters_) {
-    const auto cell = weak_cell.lock();
-    if (cell && cell->trainer != std::thread::id()) by_trainer[cell->trainer].push_back(parameter);
-  }
-  const bool stands_in = by_trainer.size() == 1 && in_backward();
-  const std::vector<WeakTensor>& known =
-      stands_in ? by_trainer.begin()->second : by_trainer[std::this_thread::get_id()];
-  lock.unlock();
-  std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
-  for (const WeakTensor& weak : known) {
-    auto alive = weak.lock();
-    if (!alive) continue;
-    at::Tensor parameter(std::move(alive));
-    if (!is_plait(parameter) || !parameter.is_leaf() || !is_plait(parameter.grad())) continue;
-    at::Tensor gradient = parameter.grad();
-    pairs.emplace_back(std::move(parameter), std::move(gradient));
-  }
-  return pairs;
 }
 
 void Engine::sync() {
@@ -156,15 +130,16 @@ void Engine::launch(const Lazy* target) {
 
 void Engine::launch(const Lazy* target, Cut::Scope scope) {
   const bool shared = scope == Cut::Scope::shared;
+  const bool by_all = shared || peers_ == nullptr;
   auto cut = std::make_unique<Cut>(tape_, target, scope);
   std::unique_ptr<Execution> execution;
   try {
     if (shared) agreement_->settle(cut, tape_, target);
     if (cut->empty()) return;
-    if (rehearsal_) rehearsal_->add(*cut, programs_.graph_of(*cut), /*runs=*/true);
+    if (rehearsal_) rehearsal_->add(*cut, programs_.graph_of(*cut, by_all), /*runs=*/true);
     std::vector<Input> inputs = cut->inputs();
     if (shared) agreement_->restrict_donation(inputs);
-    execution = runtime_.prepare(programs_.get(*cut), std::move(inputs), cut->scalars(), shared);
+    execution = runtime_.prepare(programs_.get(*cut, by_all), std::move(inputs), cut->scalars(), shared);
   } catch (...) {
     // The graph fails as a whole, or every later step would meet it again.
     const uint64_t first = cut->empty() ? serial_ + 1 : cut->running().front()->serial;
@@ -179,7 +154,7 @@ void Engine::launch(const Lazy* target, Cut::Scope scope) {
   execution->locations.reserve(cut->running().size());
   for (const Entry* entry : cut->running()) execution->locations.push_back(entry->location);
   // What one process runs alone must not change how the others' programs see an upload.
-  cut->hand_over(execution->outputs(), /*uploads=*/shared || peers_ == nullptr);
+  cut->hand_over(execution->outputs(), /*uploads=*/by_all);
   // A worker lets go of the cut as soon as it has committed.
   const std::vector<LazyPtr> touched = shared ? cut->inputs_and_outputs() : std::vector<LazyPtr>{};
   execution->undo = std::move(cut);
@@ -219,28 +194,6 @@ void Engine::cut_if_due(c10::ArrayRef<c10::IValue> arguments) {
     if (arguments[i].isTensor()) free_for_training(arguments[i].toTensor());
   }
   if (too_long_ || (c10::GradMode::is_enabled() && std::ranges::any_of(arguments, is_updated_weight))) sync();
-}
-
-// Shardings are chosen for what is on the host. So a weight that was computed before its first training step, as by
-// its initialisation or an evaluation, goes back there.
-void Engine::free_for_training(const at::Tensor& tensor) {
-  if (!is_plait(tensor) || !tensor.requires_grad() || cell_of(tensor).has_trained) return;
-  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
-  if (!base.is_leaf()) return;
-  Recorder recorder;
-  Cell& cell = cell_of(tensor);
-  const LazyPtr value = cell.content().value;
-  if (rehearsal_ || cell.has_trained.exchange(true) || cell.content().annotation) return;
-  if (!value || value->host.defined() || value->per_device) return;
-  if (value->is_pending()) launch(value.get());
-  runtime_.wait_for_all();
-  raise_if_failed();
-  value->rethrow_if_failed();
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  cell.set_value(recorder.upload(recorder.assemble(*value->buffer).clone()));
-  // Otherwise it would count as updated in place, and keep the sharding that it had.
-  std::erase_if(tape_.writes, [&](const Write& write) { return write.cell._unsafe_get_target() == &cell; });
-  cell.written_in = 0;
 }
 
 std::shared_ptr<Trace> Engine::exchange_trace(std::shared_ptr<Trace> trace) {

@@ -70,6 +70,8 @@ class Engine {
 
   // Says which line of the user's code is running on this thread.
   Location (*locate)() = [] { return Location::unknown; };
+  // Called before an error from a Meta kernel or a user's function is passed over. Ctrl-C must not be.
+  bool (*dismiss)(const std::exception&) = [](const std::exception& /*error*/) { return true; };
 
  private:
   friend class Recorder;

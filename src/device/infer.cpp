@@ -39,9 +39,7 @@ c10::IValue list_on_meta(const c10::IValue& list) {
 }
 
 LayoutPtr layout_of(const at::Tensor& meta) {
-  if (!meta.defined()) return std::make_shared<Layout>();
-  if (!meta.is_non_overlapping_and_dense()) return contiguous_layout(type_of(meta));
-  return std::make_shared<Layout>(type_of(meta), meta.strides().vec());
+  return meta.defined() ? layout_like(meta) : std::make_shared<Layout>();
 }
 
 class Inference {

@@ -7,7 +7,7 @@
 
 #include "ir/view.h"
 #include "runtime/dtype.h"
-#include "runtime/memory_pool.h"
+#include "runtime/threads.h"
 
 namespace plait {
 namespace {
@@ -24,15 +24,21 @@ c10::Storage storage_over(c10::intrusive_ptr<Cell> cell, size_t bytes) {
           c10::GetAllocator(c10::kPrivateUse1), /*resizable=*/true};
 }
 
+}  // namespace
+
 at::Tensor tensor_over(c10::Storage storage, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                       c10::ScalarType dtype) {
+                       c10::ScalarType dtype, int64_t offset) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }
 
-}  // namespace
+LayoutPtr layout_like(const at::Tensor& tensor) {
+  TensorType type{tensor.sizes().vec(), from_torch(tensor.scalar_type())};
+  if (!tensor.is_non_overlapping_and_dense()) return contiguous_layout(std::move(type));
+  return std::make_shared<Layout>(std::move(type), tensor.strides().vec());
+}
 
 LayoutPtr contiguous_layout(TensorType type) {
   Shape strides = contiguous_strides(type.shape);
@@ -84,6 +90,8 @@ bool is_plait(const at::Tensor& tensor) {
   return true;
 }
 
+const at::TensorBase& base_of(const at::TensorBase& tensor) { return tensor.is_view() ? tensor._base() : tensor; }
+
 Cell& cell_of(const c10::Storage& storage) {
   Cell* cell = storage.data_ptr().cast_context<Cell>(&drop_cell);
   // pickle reads and writes a storage through a tensor that it makes from the bare address.
@@ -129,9 +137,7 @@ at::Tensor new_empty_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c1
 LayoutPtr covering_layout(const at::Tensor& tensor) {
   const bool covers = tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() &&
                       tensor.nbytes() == tensor.storage().nbytes();
-  if (!covers) return nullptr;
-  return std::make_shared<Layout>(TensorType{tensor.sizes().vec(), from_torch(tensor.scalar_type())},
-                                  tensor.strides().vec());
+  return covers ? layout_like(tensor) : nullptr;
 }
 
 bool has_layout(const at::Tensor& tensor, const Layout& layout) {

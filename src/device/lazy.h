@@ -46,6 +46,10 @@ struct Lazy {
   bool parameter = false;
   bool from_parameter = false;
   bool per_device = false;
+  // With automatic sharding: a step that reads it may be split, whatever its own placement.
+  bool invites_splitting = false;
+  // The tape's epoch at which its upload was last counted.
+  uint64_t counted_in = 0;
   // The least and greatest element of integers that came from the host, so that a bad id is refused at the call.
   std::optional<std::pair<int64_t, int64_t>> extremes;
   // That of the entry that made it.
@@ -122,6 +126,8 @@ class Cell final : public c10::intrusive_ptr_target {
 };
 
 bool is_plait(const at::Tensor& tensor);
+// The tensor itself, unless it is a view.
+const at::TensorBase& base_of(const at::TensorBase& tensor);
 Cell& cell_of(const c10::Storage& storage);
 c10::weak_intrusive_ptr<Cell> weak_reference(Cell& cell);
 inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()); }
@@ -130,11 +136,15 @@ inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()
 c10::DataPtr allocate_cell(size_t bytes, c10::intrusive_ptr<Cell> cell = c10::make_intrusive<Cell>());
 
 c10::Storage new_storage(const LayoutPtr& layout, LazyPtr value);
+at::Tensor tensor_over(c10::Storage storage, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                       c10::ScalarType dtype, int64_t offset = 0);
 // A tensor that is the whole of a new storage.
 at::Tensor new_tensor(const LayoutPtr& layout, LazyPtr value);
 // The same with any strides, and no content.
 at::Tensor new_empty_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype);
 
+// With the tensor's strides if they are dense, and otherwise contiguous.
+LayoutPtr layout_like(const at::Tensor& tensor);
 // The layout of a tensor that is the whole of its storage; otherwise null.
 LayoutPtr covering_layout(const at::Tensor& tensor);
 // Whether the tensor sees the storage exactly as `layout` does.

@@ -36,9 +36,9 @@ std::string first_difference(const Graph& before, const Graph& now) {
 
 }  // namespace
 
-std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut) {
+std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut, bool by_all) {
   if (const auto* known = programs_.find(cut.key())) return *known;
-  Graph graph = graph_of(cut);
+  Graph graph = graph_of(cut, by_all);
   if (!warned_ && !graph.nodes.empty()) watch_for_recompiling(graph);
   auto executable = std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_);
   ++compiles;
@@ -46,9 +46,10 @@ std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut) {
   return programs_.insert(cut.key(), executable, std::min(cost, kMaxProgramCost));
 }
 
-Graph ProgramCache::graph_of(const Cut& cut) const {
+Graph ProgramCache::graph_of(const Cut& cut, bool by_all) const {
+  if (!automatic_ || !by_all) return cut.graph();
   try {
-    return automatic_ ? plait::choose_shardings(cut.graph(), cut.donated(), *automatic_) : cut.graph();
+    return plait::choose_shardings(cut.graph(), cut.donated(), *automatic_);
   } catch (const std::invalid_argument& nothing_fits) {
     C10_THROW_ERROR(OutOfMemoryError, nothing_fits.what());
   }
@@ -61,10 +62,10 @@ void ProgramCache::choose_shardings(AutoSharding options) {
 
 void ProgramCache::watch_for_recompiling(const Graph& graph) {
   if (steps_.size() > kMaxWatchedSteps) steps_.clear();
-  Step& step = steps_[{graph.nodes.front().location, graph.nodes.back().location}];
-  if (++step.versions == kVersionsBeforeWarning - 1) step.last = graph;
-  if (step.versions < kVersionsBeforeWarning) return;
-  TORCH_WARN("plait has compiled one step ", step.versions, " times, which is slow. ",
+  Versions& step = steps_[{graph.nodes.front().location, graph.nodes.back().location}];
+  if (++step.count == kVersionsBeforeWarning - 1) step.last = graph;
+  if (step.count < kVersionsBeforeWarning) return;
+  TORCH_WARN("plait has compiled one step ", step.count, " times, which is slow. ",
              first_difference(step.last, graph));
   warned_ = true;
   steps_.clear();

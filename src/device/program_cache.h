@@ -12,17 +12,18 @@ class ProgramCache {
  public:
   explicit ProgramCache(const Topology& topology) : topology_(topology) {}
 
-  std::shared_ptr<const Executable> get(const Cut& cut);
+  // `by_all` if every process is to run the cut. Only then can shardings be chosen for it.
+  std::shared_ptr<const Executable> get(const Cut& cut, bool by_all);
   // The cut's graph, with any shardings that are chosen automatically.
-  Graph graph_of(const Cut& cut) const;
+  Graph graph_of(const Cut& cut, bool by_all = true) const;
   void choose_shardings(AutoSharding options);
 
   int64_t compiles = 0;
 
  private:
   // The graphs that start and end on the same lines are taken to be versions of one step.
-  struct Step {
-    int versions = 0;
+  struct Versions {
+    int count = 0;
     Graph last;
   };
 
@@ -33,7 +34,7 @@ class ProgramCache {
   // The cost of a program is its nodes, for every device and once more: some hundred megabytes in all.
   static constexpr size_t kCapacity = 600'000;
   Cache<std::shared_ptr<const Executable>> programs_{kCapacity};
-  std::map<std::pair<Location, Location>, Step> steps_;
+  std::map<std::pair<Location, Location>, Versions> steps_;
   bool warned_ = false;
 };
 

@@ -1,14 +1,13 @@
 #include "device/record_op.h"
 
 #include <ATen/ScalarOps.h>
-#include <ATen/native/CPUFallback.h>
 #include <ATen/native/Resize.h>
 
 #include <bit>
 
-#include "device/generator.h"
 #include "device/infer.h"
 #include "device/recorder.h"
+#include "device/run_on_host.h"
 #include "device/transfer.h"
 
 namespace plait {
@@ -16,11 +15,11 @@ namespace {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-enum Tag : uint8_t { kNone, kTensor, kList, kBool, kInt, kDouble, kComplex, kText, kOther };
+enum Kind : uint8_t { kNone, kTensor, kList, kBool, kInt, kDouble, kComplex, kText, kOther };
 
 void append_value(Key& key, const c10::IValue& value, bool lifted) {
-  const auto add = [&](Tag tag, auto... numbers) {
-    key.push_back(tag);
+  const auto add = [&](Kind kind, auto... numbers) {
+    key.push_back(kind);
     if (!lifted) (key.push_back(std::bit_cast<int64_t>(numbers)), ...);
   };
   if (value.isTensor() && value.toTensor().defined()) {
@@ -85,23 +84,20 @@ struct HostValues {
   }
 };
 
-// An op that turns integers into floats would use the default dtype of the time when it runs.
-void promote_integers(const OpTraits& traits, const Recipe& recipe, torch::jit::Stack& stack, size_t first) {
+// An op that turns integers into floats would use the default dtype of the time when it runs. Gives whether an
+// argument was converted.
+bool promote_integers(const OpTraits& traits, const Recipe& recipe, c10::IValue* arguments) {
   const c10::ScalarType wanted = c10::get_default_dtype_as_scalartype();
-  if (!traits.pointwise || wanted == at::kFloat || recipe.results.empty()) return;
-  if (to_torch(recipe.results[0]->type.dtype) != wanted) return;
-  const auto is_integers = [](const c10::IValue& value) {
-    return value.isTensor() && is_plait(value.toTensor()) &&
-           at::isIntegralType(value.toTensor().scalar_type(), true);
-  };
-  const auto is_floats = [&](const c10::IValue& value) {
-    return value.isTensor() && is_plait(value.toTensor()) && !is_integers(value);
-  };
-  const auto arguments = std::ranges::subrange(stack.begin() + static_cast<int64_t>(first), stack.end());
-  if (std::ranges::any_of(arguments, is_floats)) return;
-  for (c10::IValue& value : arguments) {
-    if (is_integers(value)) value = value.toTensor().to(wanted);
+  if (!traits.pointwise || recipe.results.empty() || to_torch(recipe.results[0]->type.dtype) != wanted)
+    return false;
+  c10::SmallVector<size_t, 4> integers;
+  for (size_t i = 0; i < traits.arguments.size(); ++i) {
+    if (!arguments[i].isTensor() || !is_plait(arguments[i].toTensor()) || traits.arguments[i].out) continue;
+    if (!at::isIntegralType(arguments[i].toTensor().scalar_type(), /*includeBool=*/true)) return false;
+    if (recipe.call->arguments[i].name != "condition") integers.push_back(i);
   }
+  for (const size_t i : integers) arguments[i] = arguments[i].toTensor().to(wanted);
+  return !integers.empty();
 }
 
 void resize_out_arguments(const Recipe& recipe, Arguments arguments) {
@@ -161,16 +157,10 @@ Tensors record(const OpTraits& traits, const RecipePtr& recipe, Arguments argume
   return tensors;
 }
 
-bool is_split(const c10::IValue& argument) {
-  bool split = false;
-  for_each_tensor(argument, [&](const at::Tensor& tensor) {
-    if (!is_plait(tensor)) return;
-    Engine::get().materialize(tensor);
-    const Recorder lock;
-    const LazyPtr& value = cell_of(tensor).content().value;
-    split |= value && value->known_placement() && value->known_placement()->sharding.is_tiled();
-  });
-  return split;
+// As in `zeros_like(x, device="cpu")`.
+bool names_another_device(Arguments arguments) {
+  return std::ranges::any_of(
+      arguments, [](const c10::IValue& value) { return value.isDevice() && !value.toDevice().is_privateuseone(); });
 }
 
 }  // namespace
@@ -179,15 +169,17 @@ void record_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (!op.operator_name().name.starts_with("aten::")) return run_on_host(op, stack);
   const OpTraits& traits = traits_of(op);
   const size_t count = traits.arguments.size();
-  const size_t first = stack->size() - count;
   const Arguments arguments = torch::jit::last(*stack, count);
+  if (names_another_device(arguments)) {
+    constexpr c10::DispatchKey kComposite = c10::DispatchKey::CompositeExplicitAutograd;
+    return op.hasKernelForDispatchKey(kComposite) ? op.callBoxedForDispatchKey(kComposite, *stack)
+                                                  : run_on_host(op, stack);
+  }
   Engine::get().cut_if_due(arguments);
   RecipePtr recipe = traits.runs_on_host ? nullptr : recipe_for(op, traits, arguments);
-  if (!recipe || !recipe->call) return run_on_host(op, stack);
-  if (c10::get_default_dtype_as_scalartype() != at::kFloat) {
-    promote_integers(traits, *recipe, *stack, first);
+  if (recipe && recipe->call && promote_integers(traits, *recipe, stack->data() + stack->size() - count))
     recipe = recipe_for(op, traits, arguments);
-  }
+  if (!recipe || !recipe->call) return run_on_host(op, stack);
 
   HostValues host(traits, *recipe->call, arguments);
   resize_out_arguments(*recipe, arguments);
@@ -206,20 +198,6 @@ void record_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       next += length;
     }
   }
-}
-
-void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const std::vector<c10::Argument>& formals = op.schema().arguments();
-  bool gathers = false;
-  for (size_t i = 0; i < formals.size(); ++i) {
-    c10::IValue& argument = torch::jit::peek(*stack, i, formals.size());
-    gathers |= is_split(argument);
-    if (formals[i].name() == "generator") argument = host_generator(argument.toOptional<at::Generator>());
-  }
-  const bool gives_tensors =
-      op.schema().returns().empty() || op.schema().returns()[0].type()->cast<c10::TensorType>();
-  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
-  if (gathers && gives_tensors) Engine::get().count_gathered(full_name(op));
 }
 
 }  // namespace plait

@@ -8,7 +8,4 @@ namespace plait {
 // Puts the op on the tape, or runs it on the host if it cannot be recorded.
 void record_op(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
-// Cuts the graph, and runs the op's CPU kernel on whole tensors.
-void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
-
 }  // namespace plait

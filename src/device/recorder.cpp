@@ -52,6 +52,11 @@ Cell& Recorder::touch(const at::Tensor& tensor) {
   return cell;
 }
 
+void Recorder::count_upload(Lazy& value) {
+  if (value.host.defined() && std::exchange(value.counted_in, engine_.epoch_.load()) != engine_.epoch_)
+    engine_.uploaded_bytes_ += value.type->bytes();
+}
+
 const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalars) {
   bool from_parameter = false;
   bool per_device = false;
@@ -59,7 +64,7 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
     operand->rethrow_if_failed();
     from_parameter |= operand->from_parameter || operand->parameter;
     per_device |= operand->per_device;
-    if (operand->host.defined() && !operand->parameter) engine_.uploaded_bytes_ += operand->type->bytes();
+    if (!operand->parameter) count_upload(*operand);
   }
   const uint64_t lineage = engine_.peers() != nullptr ? lineage_of(*recipe, operands, scalars) : 0;
   Lazies results;
@@ -145,7 +150,7 @@ void Recorder::note_parameter(const at::Tensor& tensor, Cell& cell) {
   if (content.annotation && c10::GradMode::is_enabled() && !in_backward())
     cell.trainer = std::this_thread::get_id();
   if (content.annotation ? cell.tracked : cell.parameter) return;
-  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  const at::TensorBase& base = base_of(tensor);
   if (!base.is_leaf()) return;
   (content.annotation ? cell.tracked : cell.parameter) = true;
   if (content.annotation) engine_.parameters_.emplace_back(base.getIntrusivePtr(), weak_reference(cell));
@@ -159,6 +164,7 @@ const LazyPtr& Recorder::read_whole(const at::Tensor& tensor) {
     content.value->from_parameter = true;
   }
   content.value->parameter |= cell.parameter;
+  content.value->invites_splitting |= cell.parameter && engine_.chooses_shardings_;
   if (content.annotation) content.value->annotated_at = content.annotated_at;
   return content.value;
 }
@@ -205,7 +211,7 @@ void Recorder::store(Cell& cell, LazyPtr value) {
     value = constrain(std::move(value), before.annotation, cell.parameter, before.annotated_at);
   if (before.value) {
     engine_.current_tape().writes.push_back({weak_reference(cell), before, engine_.serial_});
-    if (value->host.defined() && !cell.parameter) engine_.uploaded_bytes_ += value->type->bytes();
+    if (!cell.parameter) count_upload(*value);
     if (engine_.tape_.writes.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) {
       engine_.too_long_ = true;
     }
@@ -255,7 +261,7 @@ void Recorder::resize(const c10::Storage& storage, size_t bytes) {
   storage.set_data_ptr_noswap(allocate_cell(bytes, c10::intrusive_ptr<Cell>::reclaim_copy(&cell)));
   storage.set_nbytes(bytes);
   // Earlier writes cannot be undone into a storage of another size.
-  std::erase_if(engine_.tape_.writes, [&](const Write& write) { return write.cell._unsafe_get_target() == &cell; });
+  engine_.tape_.forget_writes(cell);
   cell.set({});
   if (!old.value || bytes == 0 || old_bytes == 0) return;
 

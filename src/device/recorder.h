@@ -54,6 +54,7 @@ class Recorder {
  private:
   // The tensor's cell, for a read or a change.
   Cell& touch(const at::Tensor& tensor);
+  void count_upload(Lazy& value);
   const Content& settled_content(const at::Tensor& tensor);
   void note_parameter(const at::Tensor& tensor, Cell& cell);
   LazyPtr follow(const Chain& chain, LazyPtr value);

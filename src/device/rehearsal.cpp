@@ -3,18 +3,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include "compiler/compile.h"
-#include "device/engine.h"
 
 namespace plait {
-namespace {
-
-// A rehearsal's mesh may be larger than the runtime.
-bool needs_absent_devices(const Value& value) {
-  const auto is_absent = [](const Axis& axis) { return Engine::get().topology().device_count() % axis.end() != 0; };
-  return std::ranges::any_of(value.sharding.axes(), is_absent);
-}
-
-}  // namespace
 
 Rehearsal::Rehearsal(const Tape& tape, uint64_t last_serial)
     : first_serial_(last_serial + 1), first_cell_(Cell::next_number), earlier_writes_(tape.writes) {}
@@ -51,8 +41,6 @@ std::unique_ptr<Cut> Rehearsal::cut(Tape& tape) {
 
 void Rehearsal::add(const Cut& cut, Graph graph, bool runs) {
   Graph program = distribute(graph);
-  TORCH_CHECK(!runs || std::ranges::none_of(program.values, needs_absent_devices),
-              "it reads a value that is split over devices that are not there.");
   for (size_t i = 0; i < cut.outputs().size() && !runs; ++i)
     placed_.emplace_back(cut.outputs()[i])->rehearsed = program.values[program.outputs[i]].placement;
   programs_.push_back({std::move(graph), std::move(program), cut.donated(), cut.input_values()});

@@ -45,7 +45,8 @@ std::optional<Stack> uncorrected_types(const c10::OperatorHandle& op, const OpTr
     // There is no Meta kernel, as for many ops in a process without Python.
     const bool can_split = rule_book().has(traits.family) && !op.hasTag(at::Tag::dynamic_output_shape);
     return can_split ? types_at_full_size(op, traits, arguments) : std::nullopt;
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    if (!Engine::get().dismiss(error)) throw;
     // Either the call is wrong, and the CPU's kernel will say so in its own words, or the Meta kernel is.
     return std::nullopt;
   }

@@ -19,6 +19,10 @@ void Tape::merge(Tape other) {
   merge_by_serial(writes, other.writes);
 }
 
+void Tape::forget_writes(const Cell& cell) {
+  std::erase_if(writes, [&](const Write& write) { return write.cell._unsafe_get_target() == &cell; });
+}
+
 void Tape::fail_from(uint64_t serial, const std::exception_ptr& error) {
   for (; !writes.empty() && writes.back().serial >= serial; writes.pop_back()) {
     if (const auto cell = writes.back().cell.lock()) cell->set(std::move(writes.back().before));

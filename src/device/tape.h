@@ -35,6 +35,8 @@ struct Tape {
 
   // Takes back a tape that was launched and did not go through.
   void merge(Tape other);
+  // The cell's writes can no longer be undone.
+  void forget_writes(const Cell& cell);
   // Does what an exception from the entry with this serial would have done in eager PyTorch: no write from then on
   // has happened. Whatever depends on the entry has failed; everything else is pending again.
   void fail_from(uint64_t serial, const std::exception_ptr& error);

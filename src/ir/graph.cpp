@@ -1,6 +1,9 @@
 #include "ir/graph.h"
 
 #include <algorithm>
+#include <array>
+
+#include "ir/ops.h"
 
 namespace plait {
 
@@ -17,6 +20,13 @@ ValueId Graph::add_value(Value value) {
 
 ValueId Graph::add_input(Value value) { return inputs.emplace_back(add_value(std::move(value))); }
 
+bool is_view(const Node& node) {
+  if (node.is(ops::kReshard)) return std::get<std::string>(node.call->find("kind")->value) == ops::kNoCollective;
+  return std::ranges::any_of(std::array{ops::kReshape, ops::kPermute, ops::kExpand, ops::kSlice, ops::kStrided,
+                                        ops::kToPerDevice, ops::kFromPerDevice},
+                             [&](const char* op) { return node.is(op); });
+}
+
 std::vector<bool> output_flags(const Graph& graph) {
   std::vector<bool> flags(graph.values.size());
   for (const ValueId output : graph.outputs) flags[output] = true;
@@ -31,6 +41,15 @@ std::vector<bool> weight_flags(const Graph& graph) {
       return static_cast<bool>(flags[id]);
     });
     for (const ValueId result : node.results) flags[result] = of_weights || graph.values[result].parameter;
+  }
+  return flags;
+}
+
+std::vector<bool> learnt_flags(const Graph& graph) {
+  std::vector<bool> flags = weight_flags(graph);
+  for (const Node& node : graph.nodes) {
+    if (std::ranges::none_of(node.operands, [&](ValueId id) -> bool { return flags[id]; })) continue;
+    for (const ValueId result : node.results) flags[result] = true;
   }
   return flags;
 }

@@ -70,6 +70,9 @@ struct Graph {
   const TensorType& type(ValueId id) const { return values[id].type; }
 };
 
+// Whether the node's result is its operand's memory, seen in another way.
+bool is_view(const Node& node);
+
 // For each value, the nodes that read it, in order and once a read.
 std::vector<std::vector<int>> users_of(const Graph& graph);
 
@@ -78,6 +81,9 @@ std::vector<bool> output_flags(const Graph& graph);
 
 // For each value, whether it is a parameter, or is made of parameters alone.
 std::vector<bool> weight_flags(const Graph& graph);
+// The same, for whether it depends on any.
+std::vector<bool> learnt_flags(const Graph& graph);
+
 // The devices that run a node of a partitioned program.
 const Stage& stage_of(const Graph& program, const Node& node);
 // `order` lists the nodes by their present places.

@@ -38,13 +38,13 @@ std::string text_of(Location location) {
 
 Location intern_location(const std::string& file, int line) { return intern(concat(file, ":", line)); }
 
-Location with_module(Location line, const std::string& module) { return intern(line_of(line) + '\0' + module); }
+Location with_module(Location line, const std::string& module) { return intern(to_string(line) + '\0' + module); }
 
 Location without_module(Location location) {
-  return location == Location::unknown ? location : intern(line_of(location));
+  return location == Location::unknown ? location : intern(to_string(location));
 }
 
-std::string line_of(Location location) {
+std::string to_string(Location location) {
   const std::string text = text_of(location);
   return text.substr(0, text.find('\0'));
 }

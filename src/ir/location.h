@@ -14,9 +14,8 @@ Location with_module(Location line, const std::string& module);
 Location without_module(Location location);
 
 // "train.py:12"
-std::string line_of(Location location);
+std::string to_string(Location location);
 // Empty if it is not known.
 std::string module_of(Location location);
-inline std::string to_string(Location location) { return line_of(location); }
 
 }  // namespace plait

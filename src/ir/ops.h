@@ -14,7 +14,7 @@ inline constexpr const char* kExpand = "plait::expand";
 inline constexpr const char* kSlice = "plait::slice";
 // (self!, update, steps, start...): the reverse of a slice.
 inline constexpr const char* kUpdateSlice = "plait::update_slice";
-// (self, strides, offset) and (self!, update, strides, offset) within each last dimension, for views that overlap.
+// (self, strides, start0) and (self!, update, strides, start0) within each last dimension, for views that overlap.
 inline constexpr const char* kStrided = "plait::strided";
 inline constexpr const char* kUpdateStrided = "plait::update_strided";
 // (self): to another dtype, by value, and by bytes of the last dimension.
@@ -58,6 +58,8 @@ inline constexpr const char* kDeviceConstant = "plait::device_constant";
 
 // Such an op has a `kind`.
 bool is_collective(const Call& call);
+// The kind of one that is not counted, since no device needs anything new.
+inline constexpr const char* kNoCollective = "none";
 
 Call permute(const Shape& dims);
 // An op whose only argument is `self`.

@@ -64,7 +64,7 @@ std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node
     }
     if (!topology.is_local(device)) role.pieces = {};
   }
-  if (!moves_data) plan.kind = "none";
+  if (!moves_data) plan.kind = ops::kNoCollective;
   return plan;
 }
 

@@ -105,6 +105,13 @@ void Counts::add(const Counts& other) {
 
 Executable::Executable(Graph compiled, const Topology& topology) : program(std::move(compiled)) {
   const int64_t device_count = topology.device_count();
+  // A mesh that serves only to plan may be larger than the runtime.
+  for (const Value& value : program.values) {
+    for (const Axis& axis : value.sharding.axes()) {
+      TORCH_CHECK(device_count % axis.end() == 0,
+                  "plait: the program reads a value that is split over devices that are not there.");
+    }
+  }
   counts.bytes_received.resize(device_count);
   ExchangePlanner planner(topology);
   for (const Node& node : program.nodes) {
@@ -119,7 +126,7 @@ Executable::Executable(Graph compiled, const Topology& topology) : program(std::
       continue;
     }
     step.exchange_index = exchange_count++;
-    if (step.exchange->kind == "none") continue;
+    if (step.exchange->kind == ops::kNoCollective) continue;
     if (step.exchange->kind != to_string(Collective::rest_of_all_reduce)) ++counts.collectives[step.exchange->kind];
     for (int64_t device = 0; device < device_count; ++device) {
       counts.bytes_received[device] += step.exchange->roles[device].bytes_received;

@@ -1,7 +1,7 @@
 #include "runtime/execution.h"
 
 #include "base/message.h"
-#include "compiler/cost.h"
+#include "ir/ops.h"
 #include "runtime/pieces.h"
 
 namespace plait {
@@ -19,7 +19,7 @@ at::Tensor compact(at::Tensor tensor) {
 
 // Makes what a kernel gave into what was promised when the op was recorded.
 at::Tensor conform(const Frame& frame, int index, at::Tensor result) {
-  if (!result.defined()) return frame.new_result(index).zero_();
+  if (!result.defined() || result._is_zerotensor()) return frame.new_result(index).zero_();
   if (!frame.place.is_cpu()) {
     // A GPU's kernel may leave out, or add, a workspace that only its own backward kernel could read.
     if (result.numel() == 0 || product(frame.result_shapes[index]) == 0) return frame.new_result(index).zero_();
@@ -177,7 +177,7 @@ void Execution::trace_step(size_t index, Run& run) {
   const Step& step = executable_->steps[index];
   const bool moves = step.exchange && step.exchange->roles[run.device].bytes_received > 0;
   if (!moves && (is_view(node) || !stage_of(executable_->program, node).has(run.device))) return;
-  const bool is_counted = step.exchange && step.exchange->kind != "none";
+  const bool is_counted = step.exchange && step.exchange->kind != ops::kNoCollective;
   run.events.push_back({is_counted ? step.exchange->kind : node.call->op, is_counted, line_of(node.origin),
                         run.device, start, std::chrono::steady_clock::now()});
 }

@@ -2,13 +2,13 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/Exception.h>
-#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <atomic>
 #include <deque>
 #include <vector>
+
+#include "runtime/threads.h"
 
 namespace plait {
 namespace {
@@ -31,7 +31,6 @@ Segments& segments() {
   return all;
 }
 
-std::atomic<bool> forked{false};
 thread_local MemoryPool* thread_pool = nullptr;
 
 // Stands in for PyTorch's CPU allocator, which is the only way to reach the allocations inside ATen's kernels.
@@ -88,7 +87,22 @@ struct alignas(kAlignment) MemoryPool::Block {
   }
 };
 
+void MemoryPool::drop_empty_segments() {
+  for (auto entry = free_.begin(); entry != free_.end();) {
+    const auto [size, block] = *entry;
+    if (block->before != nullptr || !block->is_last) {
+      ++entry;
+      continue;
+    }
+    entry = free_.erase(entry);
+    const std::scoped_lock lock(segments().mutex);
+    std::erase(segments().ranges, std::pair<const char*, const char*>(block->start(), block->start() + size));
+    munmap(block, size);
+  }
+}
+
 MemoryPool::Block* MemoryPool::add_segment(size_t bytes) {
+  drop_empty_segments();  // they have just proved too small
   const size_t size = round_up(std::max(bytes, kSegmentBytes), kHugePage);
   void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return nullptr;
@@ -186,11 +200,5 @@ MemoryPool& new_memory_pool() {
 }
 
 void allocate_this_threads_tensors_from(MemoryPool& pool) { thread_pool = &pool; }
-
-bool in_forked_child() { return forked.load(std::memory_order_relaxed); }
-
-void watch_for_forks() {
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
-}
 
 }  // namespace plait

@@ -9,7 +9,7 @@
 
 namespace plait {
 
-// A pool must outlive its blocks, and keeps its address space until the process ends.
+// A pool must outlive its blocks.
 class MemoryPool {
  public:
   // Aligned to 64 bytes. Gives null if the system has no more.
@@ -27,6 +27,7 @@ class MemoryPool {
  private:
   struct Block;
 
+  void drop_empty_segments();
   Block* add_segment(size_t bytes);
   void free(Block* block);
 
@@ -42,10 +43,5 @@ MemoryPool& new_memory_pool();
 // From now on, the CPU tensors that this thread makes come from `pool`, which is one of those. Other threads are
 // not affected.
 void allocate_this_threads_tensors_from(MemoryPool& pool);
-
-// Whether this process was forked from one in which plait had started. Its threads are then gone, and its locks
-// may be held for ever.
-bool in_forked_child();
-void watch_for_forks();
 
 }  // namespace plait

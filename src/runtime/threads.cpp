@@ -1,7 +1,10 @@
 #include "runtime/threads.h"
 
 #include <ATen/Parallel.h>
+#include <pthread.h>
 #include <sched.h>
+
+#include <atomic>
 
 extern "C" {
 void omp_set_num_threads(int count) noexcept;
@@ -12,6 +15,8 @@ void omp_set_num_threads(int count) noexcept;
 namespace plait {
 
 namespace {
+
+std::atomic<bool> forked{false};
 
 bool set_policy(int policy) {
   const sched_param parameters{};
@@ -24,6 +29,12 @@ PoliteThreads::PoliteThreads() : changed_(sched_getscheduler(0) == SCHED_OTHER &
 
 PoliteThreads::~PoliteThreads() {
   if (changed_) set_policy(SCHED_OTHER);
+}
+
+bool in_forked_child() { return forked.load(std::memory_order_relaxed); }
+
+void watch_for_forks() {
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }
 
 int usable_cores() {

@@ -322,6 +322,24 @@ std::string Mesh::to_string() const {
   return concat("Mesh(", join(axes_, ", ", describe), ")");
 }
 
+std::vector<std::string> name_axes(const Axes& axes, const std::vector<Mesh>& meshes) {
+  for (const Mesh& mesh : meshes) {
+    std::vector<std::string> names;
+    Axes covered;
+    for (const Axis& digit : axes) {
+      for (int64_t a = 0; a < std::ssize(mesh.shape()); ++a) {
+        const Axes own = mesh.axes({a}, "explain");
+        const std::string name = mesh.names().empty() ? std::to_string(a) : mesh.names()[a];
+        if (own.empty() || independent(own, Axes{digit}) || std::ranges::count(names, name) > 0) continue;
+        names.push_back(name);
+        covered = covered + own;
+      }
+    }
+    if (as_set(covered) == as_set(axes)) return names;
+  }
+  return axes.empty() ? std::vector<std::string>{} : std::vector{to_string(axes)};
+}
+
 std::string to_string(const PartitionSpec& spec) {
   std::vector<std::string> entries;
   for (const auto& entry : spec) {

@@ -81,6 +81,9 @@ class Mesh {
   std::shared_ptr<Family> family_;
 };
 
+// For reports: the names of the axes that these are made of, major first, in the first mesh that has such axes.
+std::vector<std::string> name_axes(const Axes& axes, const std::vector<Mesh>& meshes);
+
 // As Python would write it: "('dp', None, ('x', 'y'))".
 std::string to_string(const PartitionSpec& spec);
 

@@ -62,7 +62,7 @@ def test_a_ring_in_bfloat16():
 
 
 def test_a_nan_is_not_lost():
-    q, k, v = torch.randn(3, 1, 4, 8, 8)
+    q, k, v = torch.randn(3, 1, 4, 32, 8)  # PyTorch's own kernel loses it if the keys do not fill a vector
     q[0, 1, 2, 3] = torch.nan
     expected = F.scaled_dot_product_attention(q, k, v)
     for spec in (None,) * 4, (None, None, 0, None):

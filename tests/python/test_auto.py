@@ -103,8 +103,13 @@ def test_weights_that_were_computed_before_training_are_chosen_for_too():
     in_new_process(4, train_what_was_made_on_the_device)
 
 
+def with_and_without_annotations():
+    assert choose_for((16, 64))[1] == (4, 1, 1)
+    keep_annotations()
+
+
 def test_several_processes_choose_alike():
-    run_job(keep_annotations, 2, 2)
+    run_job(with_and_without_annotations, 2, 2)
 
 
 def test_a_cap_needs_auto():

@@ -107,3 +107,25 @@ def test_a_failure_inside_leaves_the_weights():
 
 def test_the_default_backend_is_plaits():
     assert torch.compile(lambda x: x.sin() + 1)(put(torch.zeros(2))).tolist() == [1, 1]
+
+
+def test_inputs_that_a_graph_only_views_keep_their_own_shapes(mesh):
+    transposed = compiled(lambda x: x.t(), dynamic=False)
+    for whole in torch.randn(8, 1), torch.randn(8, 6):
+        x = put(whole, mesh, ("x", None))
+        view = transposed(x)
+        plait.sync()
+        assert_same(x, whole)
+        assert_same(view, whole.t())
+
+
+def test_ctrl_c_while_a_graph_is_captured_is_raised_and_forgotten():
+    def double(x):
+        if interrupts:
+            raise interrupts.pop()
+        return [x * 2]
+
+    interrupts, graph, x = [KeyboardInterrupt()], plait._C.CompiledGraph(double), put(torch.ones(2))
+    with pytest.raises(KeyboardInterrupt):
+        graph.call([x])
+    assert_same(graph.call([x])[0], torch.full((2,), 2.0))

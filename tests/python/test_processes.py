@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import unittest.mock
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,10 @@ def use_the_layout():
     assert (plait.process_count(), plait.addressable_runtime_device_count()) == (2, 2)
     hybrid = plait.HybridMesh(ici_mesh_shape=(2, 1), dcn_mesh_shape=(1, 2), axis_names=("tp", "fsdp"))
     assert hybrid.get_logical_mesh().tolist() == [[0, 2], [1, 3]]
+    with pytest.raises(ValueError, match="a host's 2 devices"):
+        plait.HybridMesh(ici_mesh_shape=(4,))
+    with unittest.mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"):  # both processes are on one host
+        assert plait.HybridMesh(ici_mesh_shape=(4,)).size() == 4
     whole = torch.arange(24.0).view(8, 3)
     for mesh, own in (hybrid, whole.chunk(2)[rank]), (plait.make_mesh(tp=2, fsdp=2), whole):
         rows = plait.ShardingSpec(mesh, ("fsdp", None), minibatch=True)

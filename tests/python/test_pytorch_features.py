@@ -1,6 +1,8 @@
 """PyTorch as people use it."""
 
+import contextlib
 import copy
+import functools
 import io
 import pickle
 
@@ -51,14 +53,53 @@ def test_a_bfloat16_model():
     assert_same_gradients(model, reference, 0.03)
 
 
-def test_the_default_dtype_is_that_of_the_call():
-    thirds = put(torch.tensor([1]))
-    torch.set_default_dtype(torch.float64)
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
     try:
-        thirds = thirds / 3
+        yield
     finally:
         torch.set_default_dtype(torch.float32)
-    assert thirds.item() == 1 / 3
+
+
+@pytest.mark.parametrize(("called", "run"), [(torch.float64, torch.float32), (torch.float32, torch.bfloat16)])
+def test_the_default_dtype_is_that_of_the_call(called, run):
+    def program(x):
+        return (
+            x / 3,
+            torch.div(x, x + 2, out=torch.empty(4, device=x.device)),
+            torch.where(x > 1, 0.1, torch.ones(())),
+        )
+
+    with default_dtype(called):
+        expected, actual = program(torch.arange(4)), program(put(torch.arange(4)))
+    with default_dtype(run):
+        plait.sync(wait=True)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_same(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make", [torch.zeros_like, torch.ones_like, functools.partial(torch.full_like, fill_value=3)]
+)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_tensor_like_another_may_be_on_another_device(make, device):
+    made = make(put(torch.rand(2, 3)), device=device)
+    torch.testing.assert_close(made, make(torch.rand(2, 3), device=device))
+
+
+def test_a_gradient_that_is_known_to_be_zero_is_an_ordinary_tensor(mesh):
+    x = put(torch.randn(64, 64, requires_grad=True), mesh, ("x", "y"))
+    x.sgn().sum().backward()
+    assert_same(x.grad, torch.zeros(64, 64))
+    assert_same(x.grad.add_(1).exp(), torch.ones(64, 64).exp())
+
+
+def test_an_upload_that_many_ops_read_does_not_cut_the_step():
+    large = put(torch.zeros(2**23))
+    firsts = [(large + i)[0] for i in range(20)]
+    plait.sync()
+    assert (plait.metrics()["executions"], firsts[19].item()) == (1, 19)
 
 
 def test_autocast_and_grad_scaler():

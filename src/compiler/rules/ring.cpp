@@ -95,11 +95,7 @@ class RingWriter {
 
   ValueId wide_like(ValueId other) { return tiled_like(other, accumulation_type(program_.type(other).dtype)); }
 
-  void reshard(ValueId from, ValueId to) {
-    Call call = ops::unary(ops::kReshard);
-    call.set("kind", std::string(to_string(Collective::all_to_all)));
-    add(call, {from}, {to});
-  }
+  void reshard(ValueId from, ValueId to) { add(*reshard_call(Collective::all_to_all), {from}, {to}); }
 
   ValueId dealt(const char* name) {
     if (!dealt_) return operand(name);

@@ -3,7 +3,6 @@
 
 #include <unordered_set>
 
-#include "base/message.h"
 #include "runtime/kernel.h"
 #include "runtime/pieces.h"
 

@@ -15,7 +15,7 @@ struct Matrix {
 
 // The query heads that share one key head. Rows have their elements side by side.
 struct HeadGroup {
-  // These are of the first query head. The others follow at `*_step`.
+  // These are of the first query head. The others follow at `step`.
   struct PerHead {
     Matrix first;
     int64_t step;

@@ -185,6 +185,11 @@ TEST_F(Api, ShardsAreWhereTheSpecSays) {
             "└─────────┴─────────┴─────────┴─────────┘\n");
 }
 
+TEST_F(Api, AShardingsTextHasTheSamePictureAsItsTensor) {
+  EXPECT_EQ(plait::visualize_sharding("{devices=[2,2]<=[2,2]T(1,0)}"),
+            plait::visualize_tensor_sharding(put(torch::ones({4, 4}), {"tp", "fsdp"})));
+}
+
 TEST_F(Api, TheLoaderShardsEachBatchAndSyncsAfterIt) {
   const Tensor data = torch::randn({12, 3});
   const auto batches = torch::data::make_data_loader<torch::data::samplers::SequentialSampler>(
@@ -242,6 +247,8 @@ TEST_F(Api, MistakesAreRefusedWithTheirCause) {
   EXPECT_REFUSAL(plait::all_gather(x), "got a whole tensor");
   EXPECT_REFUSAL(plait::shard_map(std::identity(), mesh, {}, {})(x), "got 1 tensors as arguments, but 0 specs");
   EXPECT_THROW(x.mm(x.slice(0, 1)), c10::Error);
+  const plait::Mesh too_large = plait::Mesh::of_sizes({{"x", 8}}, 8);
+  EXPECT_THROW(plait::mark_sharding(x + 1, too_large, {"x", {}}).sum().item(), c10::Error);
 }
 
 TEST(ApiDeathTest, AProgramMayEndWhileItsStepIsRunning) {

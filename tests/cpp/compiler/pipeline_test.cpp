@@ -53,7 +53,7 @@ TEST(Pipeline, TheEstimateHasTheBubbleOfOneMicrobatchForEachFurtherStage) {
   const Cluster cluster{4, 4, 0, /*flops=*/2 * 64 * 64 * 64, 1, kFree, kFree, kFree};
   const Estimate estimated = estimate(program, std::vector<bool>(program.inputs.size()), cluster);
   EXPECT_NEAR(estimated.seconds, 2 * (6 + 4 - 1), 1e-9);
-  EXPECT_NEAR(estimated.stages[3].busy_seconds, 2 * 6, 1e-9);
+  EXPECT_EQ(estimated.stages[3].flops, 2 * 6 * cluster.flops);
 }
 
 }  // namespace

@@ -23,6 +23,15 @@ TEST(MemoryPool, FreedNeighboursServeALargerBlock) {
   EXPECT_EQ(pool.allocate(size_t{1} << 60), nullptr);
 }
 
+TEST(MemoryPool, AnEmptySegmentThatIsOutgrownIsGivenBack) {
+  static MemoryPool pool;
+  constexpr size_t kGigabyte = size_t{1} << 30;
+  MemoryPool::release(pool.allocate(1));
+  char* const large = static_cast<char*>(pool.allocate(2 * kGigabyte - 64));
+  MemoryPool::release(large);
+  EXPECT_EQ(pool.allocate(1), large);  // the first segment would have been the better fit
+}
+
 TEST(MemoryPool, BlocksNeverOverlapAndSurviveATrim) {
   static MemoryPool pool;
   std::mt19937 random(0);
