@@ -10,7 +10,7 @@ import torch
 import plait
 from contenders import LAYOUTS
 from plait import _C
-from plait.planning.automatic import GPU_RATES
+from plait.planning.hardware import PRESETS, cluster_of
 from run import race
 from workloads import Llama
 
@@ -21,7 +21,7 @@ def choose_for_8b() -> str:
     """For 32 GPUs of 80 GB that are not there, so the step is only rehearsed."""
     plait.use_spmd(1)
     mesh = _C.Mesh.of_sizes([("x", 4), ("y", 2), ("z", 4)], 32)
-    cluster = _C.Cluster(devices=32, devices_per_host=8, memory_bytes=68 * 10**9, has_gpus=True, **GPU_RATES)
+    cluster = cluster_of(PRESETS["h100"], 32)
     with torch.device("meta"):
         model = LLAMA_8B.model()
     for tensor in model.to_empty(device=plait.device()).parameters():

@@ -84,7 +84,8 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:DEVICES])
     torch.set_num_threads(DEVICES)
 
-    times, ratios = {}, {}
+    times: dict[str, dict[str, str]] = {}
+    ratios: dict[str, dict[str, str]] = {}
     for workload in options.workloads:
         seconds = race(
             workload, [name for name in options.contenders if takes_part(name, workload)], options.rounds

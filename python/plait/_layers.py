@@ -29,13 +29,23 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(_layers_in(model))) or [child for child in model.children() if _has_parameters(child)]
 
 
+def holds_experts(parameter_name: str) -> bool:
+    """transformers keeps a layer's experts as one parameter, whose first dimension numbers them."""
+    return "experts" in parameter_name.split(".")[-2:-1]
+
+
+def stage_numbers(layers: int, stages: int) -> list[int]:
+    """By layer."""
+    return [index * stages // layers for index in range(layers)]
+
+
 def stages_of_layers(layers: list[nn.Module], count: int) -> dict[nn.Module, int]:
     if len(layers) < count:
         raise ValueError(
             f"parallelize: pp is {count}, but the model has only {len(layers)} layers. Each stage needs one. "
             "Layers are the members of a ModuleList or a Sequential."
         )
-    return {layer: index * count // len(layers) for index, layer in enumerate(layers)}
+    return dict(zip(layers, stage_numbers(len(layers), count), strict=True))
 
 
 def stages_of_parameters(model: nn.Module, layers: dict[nn.Module, int]) -> dict[nn.Parameter, int]:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from plait import CheckpointError
 from plait.planning.hardware import PRESETS
 
@@ -69,5 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, CheckpointError, OSError) as error:
         print(printable(f"{command}: {error}"), file=sys.stderr)
         return 2
+    except (torch.OutOfMemoryError, torch.distributed.DistError) as error:
+        print(printable(f"{command}: {error}"), file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

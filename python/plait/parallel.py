@@ -66,9 +66,10 @@ def parallelize(
     stage_count = mesh["pp"].size() if "pp" in mesh and "pp" not in planned else 1
     splits_norms = sequence_parallel and "tp" in mesh and mesh["tp"].size() > 1
     layers = _layers.stages_of_layers(_layers.find_layers(model), stage_count) if stage_count > 1 else {}
-    stages = _layers.stages_of_parameters(model, layers) if layers else {}
 
     def annotate() -> None:
+        # Parameters that were on `meta` have been replaced by now.
+        stages = _layers.stages_of_parameters(model, layers) if layers else {}
         parameters = list(model.named_parameters(remove_duplicate=False))
         parameters.sort(key=lambda item: item[0] not in specs)  # a tied one has two names
         for name, parameter in parameters:
@@ -89,8 +90,7 @@ def _default_plan(model: nn.Module, mesh: Mesh) -> _Plan:
     dims = _tensor_parallel.split_dims(model) if "tp" in mesh else {}
     plan: _Plan = {}
     for name, parameter in model.named_parameters():
-        # transformers keeps a layer's experts as one parameter, whose first dimension numbers them.
-        of_experts = "ep" in mesh and "experts" in name.split(".")[-2:-1]
+        of_experts = "ep" in mesh and _layers.holds_experts(name)
         if parameter in dims or of_experts:
             plan[name] = [["tp"] if d == dims.get(parameter) else [] for d in range(-parameter.dim(), 0)]
             plan[name][0][:0] = ["ep"] if of_experts else []

@@ -237,4 +237,4 @@ def _warn_of_unused(keys: Iterable[str], model: Any) -> None:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+    return ", ".join(repr(name)[1:-1] for name in names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

@@ -27,7 +27,7 @@ def use_spmd(devices: int | None = None, *, auto: bool = False, memory_cap: int 
     Repeating this is harmless, but another count is an error. Only after it is "plait" the name of a device.
 
     With `auto`, plait from then on chooses shardings on the global mesh for whatever is not annotated: those with
-    the least estimated time among those that need at most `memory_cap` bytes on a device. The default cap is 85% of
+    the least estimated time among those that need at most `memory_cap` bytes on a device. The default cap is 90% of
     a device's share of the memory.
     """
     if memory_cap is not None:

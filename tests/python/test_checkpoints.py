@@ -315,3 +315,22 @@ def test_the_planners_in_one_process(tmp_path):
     assert state["step"] == 3
     for loaded in (plain, other.cpu()):
         torch.testing.assert_close(loaded.state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def test_what_load_state_dict_would_refuse_changes_nothing(tmp_path):
+    def layers(count):
+        return nn.Sequential(*(nn.Linear(2, 2) for _ in range(count))).to("plait")
+
+    manager, saved, model = plait.CheckpointManager(tmp_path, 1), layers(3), layers(2)
+    optimizer = torch.optim.SGD(saved.parameters())
+    manager.save(1, {"model": saved, "first": saved[0], "optimizer": optimizer, "own": {"state": {"a": 1}}})
+    before, own = model[0].weight.cpu(), {"state": {"a": 0, "b": 0}}
+    for state, message in [
+        ({"model": model}, "no place for the checkpoint's 'model.2.weight'"),
+        ({"first": model[0], "optimizer": torch.optim.SGD(model.parameters())}, r"groups of \[4\] parameters"),
+        ({"first": model[0], "own": own}, "has no 'own.state.b'"),
+    ]:
+        with pytest.raises(plait.CheckpointError, match=message):
+            manager.restore(1, state)
+        assert_same(model[0].weight, before)
+    assert own == {"state": {"a": 0, "b": 0}}

@@ -59,6 +59,18 @@ def test_a_stage_holds_its_own_layers_and_their_state():
     assert str(plait.sharding_of(model.model.norm.weight)) == "{devices=[2]2,3}"
 
 
+def test_a_model_on_meta_is_initialised_on_its_stages():
+    models = []
+    for sizes in {"fsdp": 4}, {"pp": 2, "fsdp": 2}:
+        with torch.device("meta"):
+            empty = llama(2)
+        torch.manual_seed(0)
+        models.append(plait.parallelize(empty, plait.make_mesh(**sizes)))
+    assert [holders(layer.mlp.up_proj.weight) for layer in models[1].model.layers] == [[0, 1], [2, 3]]
+    for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
+        assert_same(ours, theirs.cpu())
+
+
 def test_only_the_hidden_state_and_its_gradient_cross_between_stages():
     model = plait.parallelize(llama(4), plait.make_mesh(pp=4))
     ids = put(torch.randint(128, (2, 8)))

@@ -77,20 +77,11 @@ def plan_and_train(config, *options):
     return plan
 
 
-def test_it_foretells_the_trainers_memory(config, tmp_path):
+@pytest.mark.parametrize("axis", ["tp", "pp"])
+def test_it_foretells_the_trainers_memory(config, tmp_path, axis):
     (tmp_path / "corpus.txt").write_text("Some words to learn. " * 100)
-    options = [
-        "--mesh.dp_shard",
-        "2",
-        "--mesh.tp",
-        "2",
-        "--train.steps",
-        "2",
-        "--train.microbatches",
-        "2",
-        "--output.sample_tokens",
-        "0",
-    ]
+    options = ["--mesh.dp_shard=2", f"--mesh.{axis}=2", "--model.config.num_hidden_layers=4"]
+    options += ["--train.steps=2", "--train.microbatches=2", "--output.sample_tokens=0"]
     plan = in_new_process(4, plan_and_train, config, *options, "--output.dir", tmp_path / "out")
     last = json.loads((tmp_path / "out" / "metrics.jsonl").read_text().splitlines()[-1])
     assert plan["peak_bytes"] == pytest.approx(last["peak_bytes"], rel=0.1)

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import random
 import shutil
 import signal
 import sys
@@ -198,8 +199,9 @@ def test_sigterm_saves_and_the_run_goes_on_from_there(config, one_device):
 
 def test_a_finished_run_is_exported_again_or_taken_further(config, finished):
     before = losses(finished)
-    shutil.rmtree(finished / "model")
+    backup = (finished / "model").rename(finished / "model.old")
     assert "has done its 20 steps" in train(config, FOUR)
+    assert (backup / "model.safetensors").exists()
     assert (finished / "model" / "model.safetensors").exists()
     train(config, FOUR, "--train.steps=21", "--train.lr=0.5", "--train.final_lr_fraction=1")
     assert losses(finished, 21)[:20] == before
@@ -317,19 +319,99 @@ def test_distilgpt2_is_fine_tuned_and_its_export_has_the_same_loss_in_transforme
     shutil.rmtree(tmp_path / "run")
 
 
+def with_model(config, **settings):
+    model = "".join(f"model.config.{key} = {json.dumps(value)}\n" for key, value in settings.items())
+    config.write_text(model + "model.config.vocab_size = 256\n" + CONFIG[CONFIG.index("[data]") :])
+    return config
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "bert", "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+        {"model_type": "bart", "d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 32},
+    ],
+    ids=lambda settings: settings["model_type"],
+)
+def test_no_model_is_shown_the_token_that_it_is_to_predict(config, settings):
+    noise = "".join(random.Random(0).choices("abcdefghijklmnop", k=20_000))
+    (config.parent / "corpus.jsonl").write_text(json.dumps({"text": noise}))
+    train(with_model(config, **settings), FOUR, "--train.steps=40", "--train.lr=0.02")
+    assert min(losses(config.parent / "run", 40)) == pytest.approx(math.log(16), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "xlm", "emb_dim": 32, "n_layers": 1}, "attends to later tokens"),
+        (
+            {"model_type": "mistral", "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4},
+            "the model fails on a row of 8 tokens",
+        ),
+    ],
+    ids=["not causal", "more key heads than heads"],
+)
+def test_a_model_that_cannot_be_trained_is_refused_before_anything_is_moved(config, finished, settings, message):
+    before = contents(finished)
+    status, output = command(with_model(config, **settings), FOUR, "--output.resume=false")
+    assert (status, message in output) == (2, True), output
+    assert contents(finished) == before
+
+
+def test_a_mixture_trains_with_its_experts_split(config):
+    options = ["--model.config.model_type=mixtral", "--model.config.num_key_value_heads=2", "--train.steps=3"]
+    train(config, *options, FOUR, "--output.dir=whole")
+    train(config, *options, "--mesh.ep=2", "--mesh.dp_shard=2")
+    assert losses(config.parent / "run", 3) == pytest.approx(losses(config.parent / "whole", 3), rel=1e-4)
+
+
+def test_a_token_that_the_model_lacks_is_refused_only_if_the_data_has_it(config):
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.add_tokens(["<image>"])
+    tokenizer.save_pretrained(config.parent / "tokenizer")
+    options = FOUR, "--data.tokenizer=tokenizer", "--model.config.vocab_size=50257", "--train.steps=1"
+    train(config, *options)
+    (config.parent / "corpus.jsonl").write_text(json.dumps({"text": "<image> " * 20}))
+    status, output = command(config, *options, "--output.resume=false")
+    assert (status, "the data has token 50257" in output) == (2, True), output
+
+
+OWN_MODEL = """
+import torch, transformers
+
+class OwnConfig(transformers.PreTrainedConfig):
+    model_type, vocab_size = "custom", 256
+
+class Own(transformers.PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.table = torch.nn.Embedding(256, 256)
+        self.post_init()
+
+    def forward(self, input_ids, labels, **options):
+        logits = self.table(input_ids)
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+        return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
+"""
+
+
 def test_a_models_own_code_runs_only_if_asked_for(config):
     folder, mark = config.parent / "custom", config.parent / "it ran"
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({"model_type": "custom", "auto_map": {"AutoConfig": "own.Own"}}))
-    (folder / "own.py").write_text(f"open({str(mark)!r}, 'w').close()")
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "custom", "auto_map": classes}))
+    (folder / "own.py").write_text(f"open({str(mark)!r}, 'w').close()" + OWN_MODEL)
+    torch.save({"table.weight": torch.zeros(256, 256)}, folder / "pytorch_model.bin")
     config.write_text('model.name = "custom"\n' + CONFIG[CONFIG.index("[data]") :])
     status, output = command(config)
     assert (status, "trust_remote_code" in output, mark.exists()) == (2, True, False), output
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(config.parent / "modules"))
         patch.setattr(sys, "path", list(sys.path))
-        command(config, "--model.trust_remote_code=true")
-    assert mark.exists()
+        train(config, FOUR, "--model.trust_remote_code=true", "--train.steps=2")
+    assert losses(config.parent / "run", 2)[0] == pytest.approx(math.log(256))
 
 
 def test_microbatches_are_weighted_by_their_tokens():

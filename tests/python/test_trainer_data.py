@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from plait.trainer import records
+from plait.trainer.chat import ChatTemplate
 from plait.trainer.config import Config, InputError, TrainSection, load_config
 from plait.trainer.data import row_at, training_batches, validation_batches
 from plait.trainer.rows import prepare_rows, remove_other_rows
@@ -98,6 +99,32 @@ def test_files_may_be_globs_beside_the_configuration(tmp_path):
         (tmp_path / name).touch()
     config = written(tmp_path / "run.toml", '\ufeffmodel.name = "any"\r\ndata.files = ["*.txt", "[c].jsonl"]\r\n')
     assert load_config(config).data.files == [str(tmp_path / name) for name in ("a.txt", "b.txt", "[c].jsonl")]
+
+
+def test_two_stars_match_folders_at_any_depth(tmp_path):
+    names = ["a/b/c.txt", "d.txt", "~e.txt"]
+    (tmp_path / "a" / "b").mkdir(parents=True)
+    for name in names:
+        (tmp_path / name).touch()
+    config = written(tmp_path / "run.toml", 'model.name = "any"\ndata.files = ["**/*.txt"]')
+    assert load_config(config).data.files == [str(tmp_path / name) for name in names]
+
+
+@pytest.mark.parametrize("adds_start", [False, True])
+def test_a_document_starts_as_its_tokenizer_would_start_it(tmp_path, adds_start):
+    plain = AutoTokenizer.from_pretrained("distilbert/distilgpt2", bos_token="!", add_bos_token=adds_start)
+    plain.save_pretrained(tmp_path / "tokenizer")
+    texts = ["word " * 5000 + "end", "Another."]
+    path = written(tmp_path / "corpus.jsonl", "\n".join(json.dumps({"text": text}) for text in texts))
+    rows = rows_of(path, PretrainedTokenizer(str(tmp_path / "tokenizer")), validation=True, length=64)
+    assert tokens_of(rows) == [token for text in texts for token in [*plain.encode(text), plain.eos_token_id]]
+    assert (tokens_of(rows)[0] == plain.bos_token_id) == adds_start
+
+
+def test_a_template_that_writes_the_date_gives_the_same_tokens_on_any_day():
+    plain = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    plain.chat_template = "{{ strftime_now('%Y-%m-%d') }}"
+    assert ChatTemplate(plain).prompt("When?") == "2025-01-01"
 
 
 def test_rows_are_made_again_only_if_their_files_change_or_they_are_damaged(tmp_path, monkeypatch):

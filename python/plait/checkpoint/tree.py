@@ -73,6 +73,7 @@ class Restorer:
     ) -> None:
         self._read, self._stage = read, stage
         self.changes: list[Callable[[], object]] = []
+        self._optimizer_states: set[str] = set()
 
     def decode(self, node: Any) -> Any:
         if not isinstance(node, list):
@@ -96,10 +97,12 @@ class Restorer:
                 raise ValueError(f"{path!r} is a tensor, but in the checkpoint it is not.")
             self._stage(node[1], path, target)
         elif _is_stateful(target):
-            state = self.match(target.state_dict(), node, path)
+            state = target.state_dict()
+            self._check_loadable(target, state, node, path)
+            state = self.match(state, node, path)
             self.changes.append(functools.partial(target.load_state_dict, state))
         elif isinstance(target, MutableMapping) and kind in ("dict", "counter"):
-            self._match_mapping(target, {self.decode(key): item for key, item in node[1:]}, path)
+            self._match_mapping(target, self._entries(node), path)
         elif _has_tensors(target):
             if not isinstance(target, list | tuple) or kind not in _SEQUENCES or len(node) - 1 != len(target):
                 raise ValueError(f"{path!r} has another structure in the checkpoint.")
@@ -109,8 +112,28 @@ class Restorer:
             return self.decode(node)
         return target
 
+    def _entries(self, node: Any) -> dict[Any, Any]:
+        is_mapping = isinstance(node, list) and node[0] in ("dict", "counter")
+        return {self.decode(key): item for key, item in node[1:]} if is_mapping else {}
+
+    def _check_loadable(self, owner: object, state: Any, node: Any, path: str) -> None:
+        """What `load_state_dict` would refuse, by when the tensors would have been written."""
+        saved = self._entries(node)
+        if isinstance(owner, torch.nn.Module) and (extra := [key for key in saved if key not in state]):
+            raise ValueError(f"the model has no place for the checkpoint's {_join(path, extra[0])!r}.")
+        if isinstance(owner, torch.optim.Optimizer) and "param_groups" in saved:
+            ours, theirs = (
+                [len(group["params"]) for group in groups]
+                for groups in (owner.param_groups, self.decode(saved["param_groups"]))
+            )
+            if ours != theirs:
+                raise ValueError(f"{path!r} has groups of {ours} parameters, but was saved with {theirs}.")
+
     def _match_mapping(self, target: MutableMapping[Any, Any], saved: dict[Any, Any], path: str) -> None:
-        if missing := [_join(path, key) for key in target if key not in saved and not _is_unused_state(path)]:
+        # An optimizer has no state for a parameter that never had a gradient, but a primed one has.
+        if "param_groups" in target:
+            self._optimizer_states.add(_join(path, "state"))
+        if path not in self._optimizer_states and (missing := [_join(path, k) for k in target if k not in saved]):
             raise ValueError(
                 f"the checkpoint has no {missing[0]!r}"
                 + (f" ({len(missing)} keys are missing)." if missing[1:] else ".")
@@ -123,11 +146,6 @@ class Restorer:
             )
             self.changes.append(functools.partial(target.__setitem__, key, value))
         self.changes += [functools.partial(target.pop, key) for key in target if key not in saved]
-
-
-def _is_unused_state(path: str) -> bool:
-    """An optimizer has no state for a parameter that never had a gradient, but a primed one has."""
-    return path.rpartition(".")[2] == "state"
 
 
 def _has_tensors(value: Any) -> bool:

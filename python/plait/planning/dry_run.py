@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 import plait
-from plait import _placing
 from plait.mesh import virtual_mesh
 from plait.planning.layouts import Sizes
 from plait.planning.rehearsal import Rehearsal
@@ -18,7 +17,7 @@ from plait.trainer.tokenizer import ByteTokenizer
 
 
 class _NoTokenizer(ByteTokenizer):
-    size = 0
+    base_size = 0
 
 
 def empty_model(config: Config) -> Any:
@@ -40,21 +39,16 @@ def rehearse_step(template: Any, sizes: Sizes, train: TrainSection, rows: list[i
     tokens = plait.ShardingSpec(mesh, (("dp_replicate", "dp_shard"), "cp"))
     ids = [_ids(count, train.seq_len) for count in rows]
     with Rehearsal(model.modules()) as rehearsal:
-        if sizes["pp"] > 1:
-            _placing.place(model, lambda: None)  # parallelize gives no stage to a parameter that is on meta
         place_model(model, mesh, pretrained=None)
         optimizer = make_optimizer(model)
         plait.prime_optimizer(optimizer)
         rehearsal.leave_out_the_past()
         batch = [{key: tokens.apply(part.clone()) for key in ("input_ids", "labels")} for part in ids]
-        stepped: list[bool] = []
-        optimizer.register_step_post_hook(lambda *_: stepped.append(True))
         try:
-            train_step(model, optimizer, batch, train, step=1)
-        except RuntimeError as error:
-            # The step ends by reading its loss, which a rehearsal refuses. That is where it would have synced.
-            if not stepped:
-                reason = str(error).partition(" Leave that read out")[0].replace("plait.explain", "a plan")
-                raise InputError(f"cannot record a step of this model: {reason}") from None
+            results = train_step(model, optimizer, batch, train, step=1)
             rehearsal.finish()
+        except RuntimeError as error:
+            reason = str(error).partition(" Leave that read out")[0].replace("plait.explain", "a plan")
+            raise InputError(f"cannot record a step of this model: {reason}") from None
+        del results
     return rehearsal

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from plait._layers import stage_numbers
+
 
 class _Phase(NamedTuple):
     #: The latest layer to have run: "first", "last" or "between".
@@ -66,7 +68,7 @@ class Extrapolation:
     def __init__(self, samples: dict[tuple[int, int], Sample], layers: int, stages: int, microbatches: int) -> None:
         self._samples, self._microbatches = samples, microbatches
         (self._few, _), (self._more, self._most_parts) = min(samples), max(samples)
-        self._shares = [sum(i * stages // layers == stage for i in range(layers)) for stage in range(stages)]
+        self._shares = [stage_numbers(layers, stages).count(stage) for stage in range(stages)]
 
     def seconds(self, transfer_seconds: float) -> float:
         """One microbatch passes through all the stages, and the others wait for the slowest."""

@@ -81,14 +81,16 @@ def cluster_of(hardware: Hardware, devices: int) -> _C.Cluster:
 
 
 # Round shares of the makers' peaks. They are the same for every card, and are fitted to no run.
-_OF_FLOPS, _OF_BANDWIDTH, _OF_MEMORY = 0.7, 0.8, 0.9
+_OF_FLOPS, _OF_BANDWIDTH = 0.7, 0.8
+# The rest is for the allocator's gaps, kernels' workspaces and the host.
+USABLE_MEMORY = 0.9
 
 
 def _gpu(name: str, gib: int, tflops: tuple[float, float], gigabytes_a_second: tuple[float, ...]) -> Hardware:
     memory, link, network = (_OF_BANDWIDTH * rate * 1e9 for rate in gigabytes_a_second)
     return Hardware(
         name=name,
-        memory_bytes=int(_OF_MEMORY * gib * 2**30),
+        memory_bytes=int(USABLE_MEMORY * gib * 2**30),
         devices_per_host=8,
         flops=_OF_FLOPS * tflops[0] * 1e12,
         half_flops=_OF_FLOPS * tflops[1] * 1e12,
@@ -110,3 +112,19 @@ PRESETS = {
         _gpu("l40s", 45, (91.6, 362), (864, 32, 12.5)),
     )
 }
+
+# A server's core, with Gloo over a common network.
+CORE = Hardware(
+    name="a CPU core",
+    memory_bytes=2**32,
+    devices_per_host=1,
+    flops=8e10,
+    half_flops=2e10,
+    memory_bandwidth=1.2e10,
+    link_bandwidth=6e9,
+    network_bandwidth=1e9,
+    kernel_latency=4e-6,
+    link_latency=4e-6,
+    network_latency=1e-4,
+    has_gpus=False,
+)

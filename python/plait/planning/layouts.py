@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from plait._layers import holds_experts
 from plait.planning.hardware import Hardware
 from plait.trainer.config import MeshSection, TrainSection
 from plait.trainer.devices import microbatch_count
@@ -38,7 +39,7 @@ def candidates(model: Any, layers: int, train: TrainSection, devices: int, hardw
     """Every stage has a layer, every device a row, `tp` whole heads within a host, and `ep` whole experts."""
     architecture = model.config.get_text_config()
     heads = getattr(architecture, "num_key_value_heads", None) or getattr(architecture, "num_attention_heads", 1)
-    experts = [p.shape[0] for name, p in model.named_parameters() if "experts" in name.split(".")[-2:-1]]
+    experts = [p.shape[0] for name, p in model.named_parameters() if holds_experts(name)]
     divisors = _divisors(devices)
     allowed = {axis: set(divisors) for axis in _AXES} | {
         "pp": {size for size in divisors if size <= min(layers, train.batch_size)},

@@ -8,11 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from plait.planning.hardware import PRESETS, Hardware
+from plait.planning.hardware import CORE, PRESETS, USABLE_MEMORY, Hardware
 
 _SECONDS_EACH = 0.06
-# Gloo over a common network. One machine cannot measure that.
-_NETWORK = {"network_bandwidth": 1e9, "network_latency": 1e-4}
 
 
 def this_machine(devices: int, has_gpus: bool) -> Hardware:
@@ -21,7 +19,8 @@ def this_machine(devices: int, has_gpus: bool) -> Hardware:
         return _own_gpus()
     flops, half_flops, memory_bandwidth, copy_rate, latency = _measure()
     latency *= max(devices / torch.get_num_threads(), 1)
-    return Hardware(
+    return dataclasses.replace(  # one machine cannot measure a network
+        CORE,
         name="this machine",
         memory_bytes=max(_memory_bytes() // devices, 1),
         devices_per_host=devices,
@@ -31,8 +30,6 @@ def this_machine(devices: int, has_gpus: bool) -> Hardware:
         link_bandwidth=copy_rate / devices,
         kernel_latency=latency,
         link_latency=latency,
-        has_gpus=False,
-        **_NETWORK,
     )
 
 
@@ -42,7 +39,7 @@ def _own_gpus() -> Hardware:
     preset = PRESETS[max(names, key=len, default="a100")]
     if not card:
         return preset
-    memory = int(0.9 * torch.cuda.get_device_properties().total_memory)
+    memory = int(USABLE_MEMORY * torch.cuda.get_device_properties().total_memory)
     return dataclasses.replace(preset, name=f"this machine, taken for {preset.name}", memory_bytes=memory)
 
 

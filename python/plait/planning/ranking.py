@@ -96,9 +96,7 @@ def _hardware(source: str | None, devices: int) -> Hardware:
 
 
 def _configured(section: MeshSection, devices: int) -> Sizes:
-    sizes: Sizes = section.model_dump()
-    if section.dp_shard == -1:
-        sizes["dp_shard"] = max(devices // -math.prod(sizes.values()), 1)
+    sizes = section.sizes(devices)
     if (count := math.prod(sizes.values())) != devices:
         raise InputError(f"[mesh] has {wording.counted(count, 'device')}, but --devices is {devices:,}.")
     return sizes

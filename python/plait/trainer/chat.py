@@ -1,5 +1,7 @@
 """Puts a conversation through a chat template, and finds the tokens that the assistant writes."""
 
+import datetime
+import functools
 import re
 from typing import Any
 
@@ -11,6 +13,7 @@ from plait.trainer.records import Conversation
 _Messages = list[dict[str, Any]]
 _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _STAND_IN = "\ue000plait\ue001"  # private-use characters, which no template changes
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class ChatTemplate:
@@ -19,6 +22,12 @@ class ChatTemplate:
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self._special = tuple(sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True))
 
+    @functools.cached_property
+    def _template(self) -> str:
+        """With a fixed date, since the same data must give the same tokens on the day that a run is resumed."""
+        day = datetime.datetime(2025, 1, 1)
+        return _TODAY.sub(lambda call: repr(day.strftime(call[2])), self._tokenizer.get_chat_template())
+
     def prompt(self, question: str) -> str:
         return self._render([{"role": "user", "content": question}], to_answer=True)
 
@@ -26,12 +35,13 @@ class ChatTemplate:
         """The tokens, and for each whether it is the assistant's: its words and the token that ends its turn."""
         messages = conversation.messages
         try:
-            if _MARKER.search(self._tokenizer.get_chat_template()):
+            if _MARKER.search(self._template):
                 marked = self._tokenizer.apply_chat_template(
                     messages,
                     return_dict=True,
                     return_assistant_tokens_mask=True,
                     tokenizer_kwargs={"verbose": False},
+                    chat_template=self._template,
                 )
                 return marked["input_ids"], [bool(flag) for flag in marked["assistant_masks"]]
             text = self._render(messages)
@@ -46,7 +56,11 @@ class ChatTemplate:
         return tokens["input_ids"], [1 in in_a_turn[a : max(b, a + 1)] for a, b in tokens["offset_mapping"]]
 
     def _render(self, messages: _Messages, to_answer: bool = False) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=to_answer))
+        return str(
+            self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=to_answer, chat_template=self._template
+            )
+        )
 
     def _turn(self, messages: _Messages, index: int, text: str) -> tuple[int, int]:
         """Where a message lies in the text: it is what follows the prompt that asks for it."""

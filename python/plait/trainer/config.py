@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import math
 import os
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,19 @@ class MeshSection(_Section):
         if size < 1 and size != -1:
             raise ValueError(f"it must be at least 1, or -1 for the devices that are left, but is {size}")
         return size
+
+    def sizes(self, available: int) -> dict[str, int]:
+        """With `dp_shard = -1` replaced by what the other axes leave of that many devices, or else by 1."""
+        sizes: dict[str, int] = self.model_dump()
+        if self.dp_shard == -1:
+            others = -math.prod(sizes.values())
+            if available > others and available % others:
+                raise InputError(
+                    f"mesh.dp_shard is -1, but the other axes' product, {others}, does not divide "
+                    f"{available} devices."
+                )
+            sizes["dp_shard"] = max(available // others, 1)
+        return sizes
 
 
 class TrainSection(_Section):
@@ -185,11 +199,12 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"{path}: " + " ".join(_explain(problem) for problem in error.errors())) from None
 
     def beside(name: str) -> Path:
-        return path.parent / Path(name).expanduser()
+        return path.parent / os.path.expanduser(name)
 
     def matches(pattern: str) -> list[str]:
-        found = [] if beside(pattern).exists() else glob.glob(os.path.expanduser(pattern), root_dir=path.parent)
-        return [str(beside(name)) for name in sorted(found) or [pattern]]
+        found = glob.glob(os.path.expanduser(pattern), root_dir=path.parent, recursive=True)
+        is_literal = beside(pattern).exists() or not found
+        return [str(beside(pattern))] if is_literal else [str(path.parent / name) for name in sorted(found)]
 
     config.data.files = [name for pattern in config.data.files for name in matches(pattern)]
     config.data.validation_files = [name for pattern in config.data.validation_files for name in matches(pattern)]

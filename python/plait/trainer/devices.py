@@ -1,37 +1,16 @@
 """From the `[mesh]` section to a running runtime and its mesh."""
 
 import math
-import os
-
-import torch
 
 import plait
+from plait import _C
 from plait.trainer.config import InputError, MeshSection, TrainSection
 
 
-def _variable(name: str, default: int) -> int:
-    text = os.environ.get(name) or str(default)
-    if not text.isdecimal() or int(text) < 1:
-        raise InputError(f"{name} must be a whole number from 1 on, but is {text!r}.")
-    return int(text)
-
-
-def _default_devices() -> int:
-    """What `use_spmd()` would give this process. Asking it would fix a count that the mesh may exceed."""
-    gpus = 0 if os.environ.get("PLAIT_PLATFORM") == "cpu" else torch.cuda.device_count()
-    return _variable("PLAIT_DEVICES", max(gpus // _variable("LOCAL_WORLD_SIZE", 1), 1))
-
-
 def axis_sizes(section: MeshSection) -> dict[str, int]:
-    sizes: dict[str, int] = section.model_dump()
-    processes = _variable("WORLD_SIZE", 1)
-    if section.dp_shard == -1:
-        available, others = _default_devices() * processes, -math.prod(sizes.values())
-        if available > others and available % others:
-            raise InputError(
-                f"mesh.dp_shard is -1, but the other axes' product, {others}, does not divide {available} devices."
-            )
-        sizes["dp_shard"] = max(available // others, 1)
+    """It does not start the runtime, which would fix a count that the mesh may exceed."""
+    processes = _C.launched_process_count()
+    sizes = section.sizes(_C.default_device_count() * processes)
     if (devices := math.prod(sizes.values())) % processes:
         raise InputError(f"the mesh's {devices} devices cannot be shared equally by {processes} processes.")
     return sizes
@@ -40,9 +19,9 @@ def axis_sizes(section: MeshSection) -> dict[str, int]:
 def start_mesh(section: MeshSection) -> plait.Mesh:
     """The mesh also knows `dp`, which splits a batch's rows; `dp_cp`, which splits its tokens; and `dp_shard_cp`,
     which splits the parameters."""
-    sizes = axis_sizes(section)
     try:
-        plait.use_spmd(math.prod(sizes.values()) // _variable("WORLD_SIZE", 1))
+        sizes = axis_sizes(section)
+        plait.use_spmd(math.prod(sizes.values()) // _C.launched_process_count())
     except ValueError as error:
         raise InputError(str(error)) from None
     mesh = plait.make_mesh(**sizes)

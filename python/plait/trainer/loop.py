@@ -11,12 +11,15 @@ import torch
 import plait
 from plait.trainer import data, devices, folder, report
 from plait.trainer.config import Config, InputError
+from plait.trainer.exporting import export
 from plait.trainer.history import History, check_tensorboard
-from plait.trainer.model import build_model, export, place_model, sample
+from plait.trainer.model import build_model, check_tokens, place_model
+from plait.trainer.probing import make_causal
 from plait.trainer.records import check_files
 from plait.trainer.resuming import Checkpoints
 from plait.trainer.rows import prepare_rows, remove_other_rows
-from plait.trainer.step import evaluate, make_optimizer, train_step, trial_gradient_norm
+from plait.trainer.sampling import sample
+from plait.trainer.step import evaluate, learning_rate, make_optimizer, train_step, trial_gradient_norm
 from plait.trainer.stopping import in_any_process, stop_requests
 from plait.trainer.tokenizer import load_tokenizer
 
@@ -46,6 +49,7 @@ class _Run:
         self.done = self.checkpoints.step
         torch.manual_seed(self.train.seed)
         place_model(self.model, self.mesh, pretrained=None if self.done else config.model.name)
+        make_causal(self.model, self.train.seq_len)
         self._prepare_data()
         self.optimizer = make_optimizer(self.model)
         self.rows_used = self.checkpoints.restore(self.optimizer)
@@ -89,6 +93,9 @@ class _Run:
         if self.config.data.validation_files:
             self.validation = prepare_rows(self.config, self.tokenizer, tokens, validation=True)
             report.describe_rows("Validation data", self.validation)
+        check_tokens(
+            self.model, max(rows.counts.largest_token for rows in (self.rows, self.validation or self.rows))
+        )
 
     def _introduce(self) -> None:
         total = sum(p.numel() for p in self.model.parameters())
@@ -118,7 +125,8 @@ class _Run:
         with report.progress(self.done, train.steps) as show:
             start = time.perf_counter()
             for step, batch in enumerate(self._on_device(batches), start=self.done + 1):
-                values = train_step(self.model, self.optimizer, batch, train, step)
+                step_loss, norm = train_step(self.model, self.optimizer, batch, train, step)
+                values = {"loss": step_loss.item(), "lr": learning_rate(train, step), "grad_norm": norm.item()}
                 values["peak_bytes"] = plait.metrics()["peak_bytes"]
                 values["tokens_per_second"] = round(
                     train.batch_size * train.seq_len / (time.perf_counter() - start)

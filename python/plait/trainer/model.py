@@ -1,12 +1,9 @@
-"""Building the model, sampling from it, and writing it out."""
+"""Building the model, and bringing it to the devices."""
 
 import difflib
-import shutil
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
@@ -44,13 +41,14 @@ def build_model(config: Config, tokenizer: Tokenizer) -> Any:
     try:
         architecture = _architecture(config)
         _check_fit(architecture.get_text_config(), config, tokenizer)
+        if hasattr(architecture, "is_decoder"):  # or else BERT and its kin attend in both directions
+            architecture.is_decoder = True
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
                 architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
             )
         if name and cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
             model.generation_config = GenerationConfig.from_pretrained(name)
-            model.generation_config.validate(strict=True)  # or else the export would, after the training
         if config.train.activation_checkpointing:
             model.activation_checkpointing_enable()
     except InputError:
@@ -85,9 +83,10 @@ def place_model(model: Any, mesh: plait.Mesh, pretrained: str | None) -> None:
 
 
 def _check_fit(architecture: Any, config: Config, tokenizer: Tokenizer) -> None:
-    if architecture.vocab_size < tokenizer.size:
+    if architecture.vocab_size < tokenizer.base_size:
         raise InputError(
-            f"the tokenizer has {tokenizer.size} tokens, but the model's vocab_size is {architecture.vocab_size}."
+            f"the tokenizer has {tokenizer.base_size} tokens, but the model's vocab_size is "
+            f"{architecture.vocab_size}."
         )
     longest = getattr(architecture, "max_position_embeddings", None)
     if longest is not None and 0 < longest < config.train.seq_len:
@@ -96,39 +95,7 @@ def _check_fit(architecture: Any, config: Config, tokenizer: Tokenizer) -> None:
         )
 
 
-@torch.no_grad()
-def sample(model: Any, tokenizer: Tokenizer, config: Config, as_chat: bool) -> str:
-    """Continues the prompt, or answers it. Every call has one shape, padded on the right, so it compiles once."""
-    model.eval()
-    length = config.train.seq_len
-    generator = torch.Generator().manual_seed(config.train.seed)
-    chat = tokenizer.chat if as_chat else None
-    prompt = chat.prompt(config.output.sample_prompt) if chat else config.output.sample_prompt
-    ids = tokenizer.encode([prompt])[0] or [tokenizer.end_of_document]
-    for _ in range(config.output.sample_tokens):
-        recent = ids[-length:]
-        window = torch.tensor([recent + [0] * (length - len(recent))], device=plait.device())
-        logits = model(input_ids=window, use_cache=False).logits[0, len(recent) - 1].cpu()[: tokenizer.size]
-        ids.append(int(torch.multinomial((logits / 0.6).softmax(0), 1, generator=generator)))
-        if chat and ids[-1] == tokenizer.end_of_document:
-            break
-    return tokenizer.decode(ids)
-
-
-def export(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
-    """Writes a folder that `from_pretrained` loads. The last one stays until the new one is whole."""
-    new, old = folder.with_suffix(".new"), folder.with_suffix(".old")
-    shutil.rmtree(new, ignore_errors=True)
-    copies = {parameter: parameter.detach().cpu() for parameter in model.parameters()}  # tied weights stay one
-    state = {name: copies[t] if t in copies else t.cpu() for name, t in model.state_dict(keep_vars=True).items()}
-    try:
-        model.save_pretrained(new, state_dict=state)
-        tokenizer.save(new)
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        shutil.rmtree(new, ignore_errors=True)
-        raise InputError(f"cannot write {new}: {error} The checkpoint is saved; run again to export it.") from None
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    new.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
+def check_tokens(model: Any, largest: int) -> None:
+    """A tokenizer may have added tokens that the model lacks, which is harmless unless the data has them."""
+    if largest >= (size := model.config.get_text_config().vocab_size):
+        raise InputError(f"the data has token {largest}, but the model's vocab_size is {size}.")

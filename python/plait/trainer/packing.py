@@ -18,6 +18,7 @@ class Counts:
     rows: int = 0
     tokens: int = 0
     text_tokens: int = 0
+    largest_token: int = 0
     conversations: int = 0
     #: Conversations that are longer than a row.
     cut: int = 0
@@ -46,6 +47,8 @@ def _text_tokens(texts: list[Text], tokenizer: Tokenizer) -> Iterator[int]:
         if text.context:  # it keeps a tokenizer from treating the piece as the start of a text
             (known,) = tokenizer.encode([text.context])
             ids = ids[len(known) :] if ids[: len(known)] == known else tokenizer.encode([text.text])[0]
+        else:
+            yield from tokenizer.start_of_document
         yield from ids
         if text.is_last:
             yield tokenizer.end_of_document

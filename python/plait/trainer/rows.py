@@ -20,7 +20,7 @@ from plait.trainer.packing import Counts, pack
 from plait.trainer.records import read_records
 from plait.trainer.tokenizer import Tokenizer
 
-_VERSION = 1
+_VERSION = 2
 _SUFFIXES = (".json", ".tokens", ".ends")
 IGNORED = -100
 
@@ -54,6 +54,7 @@ def _write(rows: Iterable[list[int]], stem: Path, counts: Counts) -> None:
         for row in rows:
             counts.rows += 1
             counts.tokens += len(row)
+            counts.largest_token = max(counts.largest_token, max(row), ~min(row))
             for file, data in (
                 (tokens, np.array(row, "<i4").tobytes()),
                 (ends, counts.tokens.to_bytes(8, "little")),

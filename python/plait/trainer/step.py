@@ -50,8 +50,9 @@ def accumulate(model: Any, batch: Batch, dtype: str = "float32") -> torch.Tensor
 
 def train_step(
     model: Any, optimizer: torch.optim.Optimizer, batch: Batch, train: TrainSection, step: int
-) -> dict[str, float]:
-    """The rate and the decay come from the settings each time, so a run that resumes follows new ones."""
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Gives the loss and the gradient's norm. The rate and the decay come from the settings each time, so a run
+    that resumes follows new ones."""
     lr = learning_rate(train, step)
     matrices, others = optimizer.param_groups
     matrices.update(lr=lr, weight_decay=train.weight_decay)
@@ -60,7 +61,7 @@ def train_step(
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
-    return {"loss": loss.item(), "lr": lr, "grad_norm": norm.item()}
+    return loss, norm
 
 
 def trial_gradient_norm(model: Any, batch: Batch, dtype: str) -> float:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -13,7 +14,8 @@ from plait.trainer.config import Config, InputError
 class ByteTokenizer:
     """UTF-8 bytes. Documents end with a line break."""
 
-    size = 256
+    size = base_size = 256
+    start_of_document: Sequence[int] = ()
     end_of_document = ord("\n")
     chat = None
 
@@ -39,6 +41,9 @@ class PretrainedTokenizer:
         if not any(self.encode(["A text."])):  # a folder with only a model's configuration gives an empty one
             raise InputError(f"{name!r} has no tokenizer. Set data.tokenizer to 'bytes', a hub name or a folder.")
         self.size: int = len(self._tokenizer)
+        self.base_size: int = self._tokenizer.vocab_size  # without the added tokens
+        first = self._tokenizer.encode("A text.")[:1]
+        self.start_of_document: Sequence[int] = first if first == [self._tokenizer.bos_token_id] else ()
         end = self._tokenizer.eos_token_id
         self.end_of_document: int = end if end is not None else self._tokenizer.sep_token_id or 0
 
