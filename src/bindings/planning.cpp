@@ -5,6 +5,7 @@
 #include "bindings/released.h"
 #include "compiler/blame.h"
 #include "compiler/estimate.h"
+#include "runtime/kernels/products.h"
 
 namespace plait {
 namespace {
@@ -123,6 +124,7 @@ void bind_planning(py::module_& module) {
   module.def("begin_rehearsal", released(begin_rehearsal));
   module.def("end_rehearsal", released(end_rehearsal));
   module.def("enter_module", released(enter_module));
+  module.def("product_rate", released(product_rate));
   module.def("begin_trace", released(begin_trace));
   module.def("end_trace", events_of_trace);
   module.def("choose_shardings", released(use_automatic_sharding));

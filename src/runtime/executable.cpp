@@ -84,12 +84,10 @@ void schedule_offers(const Graph& program, std::vector<Step>& steps, int64_t buc
 void mark_last_uses(const Graph& program, std::vector<Step>& steps) {
   std::vector<bool> read_later = output_flags(program);
   for (size_t n = steps.size(); n-- > 0;) {
-    const Node& node = program.nodes[n];
-    for (const ValueId result : node.results) steps[n].unread.push_back(!read_later[result]);
-    steps[n].last_use.resize(node.operands.size());
-    for (size_t i = node.operands.size(); i-- > 0;) {
-      steps[n].last_use[i] = !read_later[node.operands[i]];
-      read_later[node.operands[i]] = true;
+    for (Step::Use& result : steps[n].results) result.is_last = !read_later[result.id];
+    for (Step::Use& operand : std::views::reverse(steps[n].operands)) {
+      operand.is_last = !read_later[operand.id];
+      read_later[operand.id] = true;
     }
   }
 }
@@ -116,7 +114,9 @@ Executable::Executable(Graph compiled, const Topology& topology) : program(std::
   ExchangePlanner planner(topology);
   for (const Node& node : program.nodes) {
     Step& step = steps.emplace_back();
-    for (int i = 0; i < std::ssize(node.operands); ++i) step.written.push_back(node.call->writes(i));
+    for (int i = 0; i < std::ssize(node.operands); ++i)
+      step.operands.push_back({.id = node.operands[i], .written = node.call->writes(i)});
+    for (const ValueId id : node.results) step.results.push_back({.id = id, .dtype = program.type(id).dtype});
     for (const int64_t device : topology.local_devices()) step.locals.push_back(localize(program, node, device));
     if (node.may_fail) commit_point = steps.size();
     if (node.gathered) ++counts.gathered_ops[node.call->op];

@@ -29,13 +29,20 @@ struct Step {
   // After them, what has been offered to other processes is sent as one bucket.
   bool flushes = false;
 
-  // By operand: no later step reads it; the op writes to it.
-  std::vector<bool> last_use;
-  std::vector<bool> written;
-  // By result.
-  std::vector<bool> unread;
+  // What the loop over the steps needs of the node. It lies here, since a small op takes less time than fetching
+  // those from all over the program would.
+  struct Use {
+    ValueId id;
+    // No later step reads it.
+    bool is_last = false;
+    // For an operand: the op writes to it.
+    bool written = false;
+    DType dtype = DType::absent;
+  };
+  c10::SmallVector<Use, 3> operands;
+  c10::SmallVector<Use, 1> results;
   // By local device.
-  std::vector<Local> locals;
+  c10::SmallVector<Local, 2> locals;
 };
 
 // What one run adds to the metrics.

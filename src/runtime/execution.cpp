@@ -18,7 +18,7 @@ at::Tensor compact(at::Tensor tensor) {
 }
 
 // Makes what a kernel gave into what was promised when the op was recorded.
-at::Tensor conform(const Frame& frame, int index, at::Tensor result) {
+at::Tensor conform(const Frame& frame, int index, c10::ScalarType dtype, at::Tensor result) {
   if (!result.defined() || result._is_zerotensor()) return frame.new_result(index).zero_();
   if (!frame.place.is_cpu()) {
     // A GPU's kernel may leave out, or add, a workspace that only its own backward kernel could read.
@@ -28,7 +28,7 @@ at::Tensor conform(const Frame& frame, int index, at::Tensor result) {
   PLAIT_ASSERT(result.sizes() == c10::IntArrayRef(frame.result_shapes[index]), "result ", index, " of ",
                to_string(frame.program, frame.node), " has the shape ", result.sizes());
   if (result.is_conj() || result.is_neg()) result = result.resolve_conj().resolve_neg();
-  return result.scalar_type() == frame.result_dtype(index) ? result : result.to(frame.result_dtype(index));
+  return result.scalar_type() == dtype ? result : result.to(dtype);
 }
 
 }  // namespace
@@ -201,10 +201,10 @@ void Execution::run_step(size_t index, Run& run) {
       at::Tensor target =
           transport_.receive(step.exchange_index, *step.exchange, device, run.streams, source_of(node, run),
                              local.absent ? nullptr : local.result_shapes.data());
-      if (!step.unread[0]) values[node.results[0]] = std::move(target);
+      if (!step.results[0].is_last) values[step.results[0].id] = std::move(target);
     }
-    for (size_t i = 0; i < node.operands.size(); ++i) {
-      if (step.last_use[i]) values[node.operands[i]].reset();
+    for (const Step::Use& operand : step.operands) {
+      if (operand.is_last) values[operand.id].reset();
     }
     return;
   }
@@ -216,26 +216,25 @@ void Execution::run_step(size_t index, Run& run) {
               scalars_.data() + node.first_scalar,
               {},
               {}};
-  for (size_t i = 0; i < node.operands.size(); ++i) {
-    at::Tensor& held = values[node.operands[i]];
-    frame.operands.push_back(step.last_use[i] ? std::move(held) : held);
-  }
-  frame.results.resize(node.results.size());
-  const auto wanted = [&](int r) { return !step.unread[r]; };
+  for (const Step::Use& operand : step.operands)
+    frame.operands.push_back(operand.is_last ? std::move(values[operand.id]) : values[operand.id]);
+  frame.results.resize(step.results.size());
+  const auto wanted = [&](int r) { return !step.results[r].is_last; };
 
   if (local.idle || run.idle) {
-    for (int r = 0; r < std::ssize(node.results); ++r) {
+    for (int r = 0; r < std::ssize(step.results); ++r) {
       if (wanted(r))
         fill_with_identity(frame.results[r] = frame.new_result(r), frame.result_value(r).sharding.reduction);
     }
   } else {
-    for (size_t i = 0; i < node.operands.size(); ++i) {
-      if (step.written[i] && !is_own(frame.operands[i])) frame.operands[i] = frame.operands[i].clone();
+    for (size_t i = 0; i < step.operands.size(); ++i) {
+      if (step.operands[i].written && !is_own(frame.operands[i])) frame.operands[i] = frame.operands[i].clone();
     }
     step.kernel(frame);
   }
-  for (int r = 0; r < std::ssize(node.results); ++r) {
-    if (wanted(r)) values[node.results[r]] = conform(frame, r, std::move(frame.results[r]));
+  for (int r = 0; r < std::ssize(step.results); ++r) {
+    const Step::Use& result = step.results[r];
+    if (wanted(r)) values[result.id] = conform(frame, r, to_torch(result.dtype), std::move(frame.results[r]));
   }
 }
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import plait
-from support import in_new_process, put, random_spec, run_script
+from support import assert_same, in_new_process, put, random_spec, run_script
 
 
 def rotate(x, y):
@@ -92,3 +92,18 @@ def test_an_optimizer_step_needs_no_temporaries():
         optimizer.step()
         plait.sync()
     assert plait.metrics()["peak_bytes"] == before
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(12, 1, 16), (13, 37, 49), (70, 300, 290), (1040, 80, 33)])
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+def test_matrix_products_of_any_shape_and_layout(rows, depth, columns, transposed):
+    def products(a, b, bias):
+        a, b = (t.mT if name in transposed else t for name, t in zip("ab", (a, b), strict=True))
+        scaled = torch.addmm(bias, a[0], b[1], alpha=2), torch.addmm(bias, a[0], b[1], beta=0.5)
+        return a[0] @ b[0], a @ b, torch.addmm(bias, a[1], b[0]), *scaled
+
+    # Small integers, so that the order of the sums does not matter.
+    inputs = [torch.randint(-4, 5, shape).float() for shape in [(2, rows, depth), (2, depth, columns), (columns,)]]
+    inputs[:2] = (t.mT.contiguous() if name in transposed else t for name, t in zip("ab", inputs, strict=False))
+    for ours, theirs in zip(products(*map(put, inputs)), products(*inputs), strict=True):
+        assert_same(ours, theirs, rtol=0, atol=0)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from plait import _C
 from plait.planning.hardware import CORE, PRESETS, USABLE_MEMORY, Hardware
 
 _SECONDS_EACH = 0.06
@@ -17,14 +18,15 @@ def this_machine(devices: int, has_gpus: bool) -> Hardware:
     """That many CPU devices share the cores and the memory. GPUs are taken for the preset of their name."""
     if has_gpus:
         return _own_gpus()
-    flops, half_flops, memory_bandwidth, copy_rate, latency = _measure()
-    latency *= max(devices / torch.get_num_threads(), 1)
+    half_flops, memory_bandwidth, copy_rate, latency = _measure()
+    devices_a_core = max(devices / torch.get_num_threads(), 1)
+    latency *= devices_a_core
     return dataclasses.replace(  # one machine cannot measure a network
         CORE,
         name="this machine",
         memory_bytes=max(_memory_bytes() // devices, 1),
         devices_per_host=devices,
-        flops=flops / devices,
+        flops=_float_rate(max(torch.get_num_threads() // devices, 1)) / devices_a_core,
         half_flops=half_flops / devices,
         memory_bandwidth=memory_bandwidth / devices,
         link_bandwidth=copy_rate / devices,
@@ -57,20 +59,18 @@ def _seconds(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def _product_rate(dtype: torch.dtype, size: int) -> float:
-    square, result = torch.ones(2, size, size, dtype=dtype, device="cpu")
-    return 2 * size**3 / _seconds(lambda: torch.mm(square, square, out=result))
+_float_rate = functools.cache(_C.product_rate)
 
 
 @functools.cache
-def _measure() -> tuple[float, float, float, float, float]:
+def _measure() -> tuple[float, float, float, float]:
     """With all of PyTorch's threads. It draws no random numbers, and leaves the device alone."""
     # Far larger than a core's share of the caches.
     a, b = torch.ones(2, 2**24, dtype=torch.float32, device="cpu")
     few = a[:16]
+    square, result = torch.ones(2, 256, 256, dtype=torch.bfloat16, device="cpu")
     return (
-        _product_rate(torch.float32, 1024),
-        _product_rate(torch.bfloat16, 256),
+        2 * 256**3 / _seconds(lambda: torch.mm(square, square, out=result)),
         3 * a.nbytes / _seconds(lambda: a.mul_(b)),
         a.nbytes / _seconds(lambda: a.copy_(b)),
         _seconds(lambda: [few * few for _ in range(100)]) / 100,

@@ -8,6 +8,7 @@
 #include "ir/ops.h"
 #include "runtime/kernel.h"
 #include "runtime/vector/loops.h"
+#include "runtime/vector/matrices.h"
 
 namespace plait {
 namespace {
@@ -219,12 +220,7 @@ class Pass {
 
   void run_blocks(int64_t first, int64_t last, double* sums) {
     const int64_t capacity = ceil_div(block_rows_ * block_columns_, 16) * 16;
-    thread_local std::vector<float> memory;
-    memory.resize(std::max<size_t>(memory.size(), capacity * schedule_.scratch_count + 16));
-    void* start = memory.data();
-    size_t room = memory.size() * sizeof(float);
-    auto* scratch =
-        static_cast<float*>(std::align(64, capacity * schedule_.scratch_count * sizeof(float), start, room));
+    float* const scratch = this_threads_scratch(capacity * schedule_.scratch_count);
 
     const size_t dims = sizes_.size();
     c10::SmallVector<Rows, 48> terms(streams_.size());

@@ -1,6 +1,13 @@
+#include "runtime/kernels/products.h"
+
 #include <ATen/Parallel.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/ones.h>
+
+#include <future>
 
 #include "runtime/kernel.h"
+#include "runtime/threads.h"
 #include "runtime/vector/matrices.h"
 
 namespace plait {
@@ -18,22 +25,38 @@ bool beats_mkl() {
 #endif
 }
 
-Matrix matrix_of(const at::Tensor& t) {
-  return {static_cast<float*>(t.data_ptr()), t.sizes()[0], t.sizes()[1], t.strides()[0], t.strides()[1]};
+// Of matrices, or of batches of them.
+bool suits_own_product(const at::Tensor& a, const at::Tensor& b) {
+  if (matrix_kernels() == nullptr || !a.is_cpu() || a.scalar_type() != at::kFloat) return false;
+  // Packing a panel does not pay for a few rows or columns.
+  const bool fills_tiles = a.size(-2) >= 12 && a.size(-1) > 0 && b.size(-1) >= 16;
+  return fills_tiles && (a.numel() * b.size(-1) <= kSmallProduct || beats_mkl());
 }
 
-Kernel mm(const Graph& program, const Node& node) {
-  const auto is_float = [&](ValueId id) { return program.type(id).dtype == DType::float32; };
-  if (!node.is("aten::mm") || !std::ranges::all_of(node.operands, is_float) || matrix_kernels() == nullptr)
-    return {};
-  return [general = aten_kernel(node)](Frame& frame) {
-    const at::Tensor& a = frame.operands[0];
-    const at::Tensor& b = frame.operands[1];
-    // Packing a panel does not pay for a few rows or columns.
-    const bool suits = a.is_cpu() && a.size(0) >= 12 && a.size(1) > 0 && b.size(1) >= 16;
-    if (!suits || (a.numel() * b.size(1) > kSmallProduct && !beats_mkl())) return general(frame);
-    frame.results[0] = frame.new_result();
-    matrix_kernels()->multiply(matrix_of(a), matrix_of(b), matrix_of(frame.results[0]), this_threads_scratch);
+void own_product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& result, bool adds) {
+  for (int64_t batch = 0; batch < (a.dim() == 3 ? a.size(0) : 1); ++batch) {
+    const auto matrix = [&](const at::Tensor& t) -> Matrix {
+      return {static_cast<float*>(t.data_ptr()) + batch * t.stride(0), t.size(-2), t.size(-1), t.stride(-2),
+              t.stride(-1)};
+    };
+    matrix_kernels()->multiply(matrix(a), matrix(b), matrix(result), adds, this_threads_scratch);
+  }
+}
+
+// For mm, bmm, and an addmm that scales nothing.
+Kernel product_kernel(const Graph& program, const Node& node) {
+  const bool adds = node.is("aten::addmm");
+  const Op op(program, node);
+  const bool is_plain =
+      adds ? op.number("beta", 0) == 1 && op.number("alpha", 0) == 1 : node.is("aten::mm") || node.is("aten::bmm");
+  if (!is_plain) return {};
+  return [adds, general = aten_kernel(node)](Frame& frame) {
+    const at::Tensor& a = frame.operands[adds ? 1 : 0];
+    const at::Tensor& b = frame.operands[adds ? 2 : 1];
+    if (!suits_own_product(a, b)) return general(frame);
+    const at::Tensor& result = frame.results[0] = frame.new_result();
+    if (adds) result.copy_(frame.operands[0]);
+    own_product(a, b, result, adds);
   };
 }
 
@@ -68,8 +91,27 @@ void grouped_mm(Frame& frame) {
 
 }  // namespace
 
+double product_rate(int threads) {
+  constexpr int64_t kSize = 768;
+  constexpr std::chrono::milliseconds kDuration{60};
+  const auto measure = [&] {
+    use_threads(threads);
+    const at::Tensor square = at::ones({kSize, kSize}, at::kFloat);
+    at::Tensor result = square.clone();
+    std::chrono::duration<double> least = std::chrono::hours(1);
+    const auto first = std::chrono::steady_clock::now();
+    for (auto start = first; start - first < kDuration; start = std::chrono::steady_clock::now()) {
+      suits_own_product(square, square) ? own_product(square, square, result, false)
+                                        : static_cast<void>(at::mm_out(result, square, square));
+      least = std::min<decltype(least)>(least, std::chrono::steady_clock::now() - start);
+    }
+    return 2.0 * kSize * kSize * kSize / least.count();
+  };
+  return std::async(std::launch::async, measure).get();  // so that the caller keeps its own threads
+}
+
 void add_product_kernels(KernelTable& table) {
-  table["mm"] = mm;
+  table["mm"] = table["bmm"] = table["addmm"] = product_kernel;
   table["_grouped_mm"] = [](const Graph& program, const Node& node) {
     return Op(program, node).tensor("bias") ? Kernel() : grouped_mm;
   };

@@ -45,8 +45,8 @@ struct HeadGroupGradients {
 using Scratch = float* (*)(int64_t count);
 
 struct MatrixKernels {
-  // c = a @ b, where c's rows have their elements side by side.
-  void (*multiply)(Matrix a, Matrix b, Matrix c, Scratch scratch);
+  // c = a @ b, or with `adds` c += a @ b. The rows of c have their elements side by side.
+  void (*multiply)(Matrix a, Matrix b, Matrix c, bool adds, Scratch scratch);
   void (*attend)(const HeadGroup& group, Scratch scratch);
   void (*attend_backward)(const HeadGroup& group, const HeadGroupGradients& gradients, Scratch scratch);
 };

@@ -31,9 +31,32 @@ struct Panels {
 
 inline int64_t packed_size(int64_t rows, int64_t columns) { return rows * rounded_up(columns, kPanel); }
 
+// A square of one vector's width.
+[[gnu::always_inline]] inline void transpose(const float* from, int64_t from_step, float* to, int64_t to_step) {
+#ifdef CPU_CAPABILITY_AVX512
+  // Four riffles of the upper rows with the lower ones. ATen's is a call, with loops for any size.
+  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  __m512 rows[5][kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) rows[0][i] = _mm512_loadu_ps(from + i * from_step);
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i)
+      rows[round + 1][i] =
+          _mm512_permutex2var_ps(rows[round][i / 2], i % 2 == 0 ? low : high, rows[round][i / 2 + 8]);
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) _mm512_storeu_ps(to + i * to_step, rows[4][i]);
+#else
+  at::vec::transpose_mxn<float, kLanes, kLanes>(from, from_step, to, to_step);
+#endif
+}
+
 inline Panels pack(const Matrix& m, float* room) {
   const int64_t whole = m.column_step == 1 || m.row_step == 1 ? m.columns / kPanel * kPanel : 0;
-  const int64_t rows = m.column_step == 1 ? m.rows : m.rows / 8 * 8;
+  const int64_t rows = m.column_step == 1 ? m.rows : m.rows / kLanes * kLanes;
   if (m.column_step == 1) {
     for (int64_t r = 0; r < rows; ++r) {
       const float* row = m.data + r * m.row_step;
@@ -43,13 +66,14 @@ inline Panels pack(const Matrix& m, float* room) {
       }
     }
   } else {
-    for (int64_t c = 0; c < whole; c += 8) {
+    for (int64_t c = 0; c < whole; c += kLanes) {
       const float* columns = m.data + c * m.column_step;
       float* out = room + c / kPanel * kPanel * m.rows + c % kPanel;
-      for (int64_t r = 0; r < rows; r += 8) {
-        for (int64_t i = r / 2 % 8; i < r / 2 % 8 + 4; ++i)
-          __builtin_prefetch(columns + (8 + i) * m.column_step + r);
-        at::vec::transpose_mxn<float, 8, 8>(columns + r, m.column_step, out + r * kPanel, kPanel);
+      for (int64_t r = 0; r < rows; r += kLanes) {
+        // Each line of the next columns, once.
+        for (int64_t i = r / 2 % 8; i < r / 2 % 8 + kLanes * kLanes / 16; ++i)
+          __builtin_prefetch(columns + (kLanes + i) * m.column_step + r);
+        transpose(columns + r, m.column_step, out + r * kPanel, kPanel);
       }
     }
   }
@@ -143,7 +167,7 @@ inline void pack_strips(const Matrix& a, float* room) {
   }
 }
 
-inline void multiply(Matrix a, Matrix b, Matrix c, Scratch scratch) {
+inline void multiply(Matrix a, Matrix b, Matrix c, bool adds, Scratch scratch) {
   // A block of panels takes half of a second-level cache of 512 KiB.
   constexpr int64_t kDepth = 256;
   constexpr int64_t kColumns = 256;
@@ -164,7 +188,7 @@ inline void multiply(Matrix a, Matrix b, Matrix c, Scratch scratch) {
           // The start of the next strip's rows; the processor goes on from there by itself.
           for (int64_t i = 0; i < 24 && left.column_step == 1; ++i)
             __builtin_prefetch(strip.data + (kTileRows + i / 4) * strip.row_step + i % 4 * 16);
-          multiply_strip(strip, right, block(c, row + r, strip.rows, column, kColumns), k > 0);
+          multiply_strip(strip, right, block(c, row + r, strip.rows, column, kColumns), adds || k > 0);
         }
       }
     }

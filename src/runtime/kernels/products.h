@@ -1,0 +1,8 @@
+#pragma once
+
+namespace plait {
+
+// The FLOP/s of a large float32 product on a CPU device with that many threads, by the kernel that it would use.
+double product_rate(int threads);
+
+}  // namespace plait
