@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from plait import _C
+from plait._hints import replace_markers, take_leading_markers
 from plait._nested import tensors_in
 
 _NUMBERS = (int, torch.SymInt)
@@ -50,4 +53,26 @@ def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]],
     return run
 
 
-backend = aot_autograd(fw_compiler=_compile)
+def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+    """PyTorch can draw random numbers again for a checkpoint only on its own devices, so they are kept. It takes
+    attention for random too."""
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for result in (node, *(user for user in node.users if user.target is operator.getitem)):
+                result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return default_partition(joint, inputs, **options)
+
+
+def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+    mark_inputs = take_leading_markers(graph.graph)
+    for module in graph.modules():
+        if isinstance(module, GraphModule):
+            replace_markers(module.graph)
+            module.recompile()
+    compiled = aot_autograd(fw_compiler=_compile, partition_fn=_partition)(graph, inputs)
+
+    def run(*arguments: Any) -> Any:
+        mark_inputs(arguments)
+        return compiled(*arguments)
+
+    return run

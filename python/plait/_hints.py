@@ -1,20 +1,31 @@
-"""Hints on the activations that pass into and out of modules, which `torch.compile` can trace."""
+"""Hints on the activations that pass into and out of modules.
+
+A hint leaves the model its own tensors and containers, since it may write to them. Under `torch.compile` it leaves
+a marker in Dynamo's graph, which the backend turns into an op whose result takes the tensor's place.
+"""
 
 import itertools
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
 from plait import _C
 from plait._arguments import Axis
-from plait._nested import map_tensors, tensors_in
+from plait._nested import tensors_in
 from plait.mesh import Mesh
 
-_by_number: "weakref.WeakValueDictionary[int, Hint]" = weakref.WeakValueDictionary()
+Role = Literal["batch", "arguments", "results"]
+
+_by_name: "weakref.WeakValueDictionary[str, Hint]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+
+
+def activations_in(nested: Any) -> list[Tensor]:
+    return [t for t in tensors_in(nested) if t.device.type == "plait" and not isinstance(t, torch.nn.Parameter)]
 
 
 class Hint:
@@ -22,51 +33,99 @@ class Hint:
 
     def __init__(self, mesh: Mesh, leading: Sequence[Sequence[Axis]], stage: int | None = None) -> None:
         self.mesh, self.leading, self.stage = mesh, leading, stage
-        self._number = next(_numbers)
-        _by_number[self._number] = self
+        self._name = str(next(_numbers))  # Dynamo would make a symbol of an integer that varies
+        _by_name[self._name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hint, (self.mesh, self.leading, self.stage)
 
-    def __call__(self, t: Tensor) -> Tensor:
-        """Gives a new tensor, whose gradient gets the hint too."""
+    def mark(self, tensors: list[Tensor], role: Role) -> None:
+        """Of a batch, the unannotated tensors get the hint. A layer's arguments and results get it with their
+        gradients, which go back to the stage whose results they are."""
+        if not tensors:
+            return
         if torch.compiler.is_compiling():
-            traced: Tensor = torch.ops.plait.hint(t, self._number)
-            return traced
-        return self._record(t)
-
-    def _record(self, t: Tensor) -> Tensor:
-        return _C.with_hint(t, self.mesh._engine, self.leading, self.stage)
-
-    def on_batches(self, nested: Any) -> Any:
-        """Hints the unannotated tensors of a batch. Outside `torch.compile`, they stay the same tensors."""
-        tensors = [t for t in tensors_in(nested) if not isinstance(t, torch.nn.Parameter)]
-        if not torch.compiler.is_compiling():
+            torch.ops.plait.mark(tensors, self._name, role)
+        elif role == "batch":
             _C.shard_batch(tensors, self.mesh._engine, self.leading)
-            return nested
-
-        # Dynamo cannot trace the engine, so this chooses the tensors as `shard_batch` does.
-        has_rows = any(t.device.type == "plait" and t.dim() > 1 and t.shape[0] > 1 for t in tensors)
-
-        def is_split(t: Tensor) -> bool:
-            if t.device.type != "plait" or t.dim() == 0 or isinstance(t, torch.nn.Parameter):
-                return False
-            return not has_rows or t.shape[0] != 1
-
-        return map_tensors(lambda t: self(t) if is_split(t) else t, nested)
+        else:
+            for t in tensors:
+                _C.hint(t, self.mesh._engine, self.leading, self.stage, self.stage if role == "results" else None)
 
 
-def _keep_number(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
-    ctx.number = inputs[1]
+def take_leading_markers(graph: Graph) -> Callable[[Sequence[Any]], None]:
+    """Removes the markers that come before all other ops, and gives a function that hints the graph's inputs as
+    they say. A hook may be a graph of its own, and its hints must last beyond it."""
+    places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
+    others = [node for node in graph.nodes if node not in places]
+    taken = []
+    for marker in itertools.takewhile(_is_marker, others):
+        tensors, name, role = marker.args
+        taken.append((_by_name[name], [places[t] for t in tensors], role))
+        graph.erase_node(marker)
+
+    def mark(inputs: Sequence[Any]) -> None:
+        for hint, chosen, role in taken:
+            hint.mark([inputs[place] for place in chosen], role)
+
+    return mark
+
+
+def replace_markers(graph: Graph) -> None:
+    for marker in list(filter(_is_marker, graph.nodes)):
+        tensors, name, role = marker.args
+        if role == "batch":  # a size of 1 is never symbolic
+            shapes = [[size if isinstance(size, int) else 2 for size in _example(t).shape] for t in tensors]
+            tensors = itertools.compress(tensors, _C.have_own_rows(shapes))
+        for t in dict.fromkeys(tensors):
+            if _can_be_replaced(t, marker):
+                with graph.inserting_before(marker):
+                    hinted = graph.call_function(torch.ops.plait.hint.default, (t, name))
+                hinted.meta = dict(t.meta)
+                # The caller keeps its own tensor.
+                for user in [u for u in t.users if u > marker and (t.op, u.op) != ("placeholder", "output")]:
+                    user.replace_input_with(t, hinted)
+        graph.erase_node(marker)
+
+
+def _is_marker(node: Any) -> bool:
+    return node.target is torch.ops.plait.mark
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _can_be_replaced(t: Node, marker: Node) -> bool:
+    """Not if it is written to, and that could be seen by way of the caller's tensor or of an earlier view."""
+    if _example(t)._version == 0:
+        return True
+    storage = _example(t).untyped_storage()
+    for node in itertools.takewhile(lambda node: node is not marker, marker.graph.nodes):
+        shares = any(each.untyped_storage() is storage for each in tensors_in(_example(node)))
+        if shares and (node.op == "placeholder" or (node is not t and any(user > marker for user in node.users))):
+            return False
+    return True
+
+
+def _record(t: Tensor, name: str) -> Tensor:
+    hint = _by_name[name]
+    return _C.with_hint(t, hint.mesh._engine, hint.leading, hint.stage)
+
+
+def _keep_name(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+    ctx.name = inputs[1]
 
 
 _library = torch.library.Library("plait", "DEF")
-_library.define("hint(Tensor t, int number) -> Tensor")
-_library.impl("hint", lambda t, number: _by_number[number]._record(t), "PrivateUse1")
-_library.impl("hint", lambda t, number: torch.empty_like(t), "Meta")
+_library.define("mark(Tensor[] tensors, str name, str role) -> ()")
+_library.impl("mark", lambda *_: None, "CompositeImplicitAutograd")
+_library.define("hint(Tensor t, str name) -> Tensor")
+_library.impl("hint", _record, "PrivateUse1")
+_library.impl("hint", lambda t, name: torch.empty_like(t), "Meta")
 torch.library.register_autograd(
     "plait::hint",
-    lambda ctx, gradient: (torch.ops.plait.hint(gradient, ctx.number), None),
-    setup_context=_keep_number,
+    lambda ctx, gradient: (torch.ops.plait.hint(gradient, ctx.name), None),
+    setup_context=_keep_name,
     lib=_library,
 )

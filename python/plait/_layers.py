@@ -1,13 +1,14 @@
 """Finds a model's layers, shares them out among a pipeline's stages, and hints what passes between them."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from plait._hints import Hint
-from plait._nested import map_tensors, tensors_in
+from plait._hints import Hint, Role, activations_in
+from plait._nested import tensors_in
 
 
 def _has_parameters(module: nn.Module) -> bool:
@@ -34,9 +35,13 @@ def holds_experts(parameter_name: str) -> bool:
     return "experts" in parameter_name.split(".")[-2:-1]
 
 
-def stage_numbers(layers: int, stages: int) -> list[int]:
-    """By layer."""
-    return [index * stages // layers for index in range(layers)]
+def stage_numbers(sizes: list[int], stages: int) -> list[int]:
+    """By layer. The stages get about equal shares of the layers' sizes, and at least one layer each."""
+    numbers, total = [0], max(sum(sizes), 1)
+    for index, before in enumerate(itertools.accumulate(sizes[:-1]), start=1):
+        wanted = max(before * stages // total, stages - (len(sizes) - index))
+        numbers.append(min(wanted, numbers[-1] + 1, stages - 1))
+    return numbers
 
 
 def stages_of_layers(layers: list[nn.Module], count: int) -> dict[nn.Module, int]:
@@ -45,7 +50,8 @@ def stages_of_layers(layers: list[nn.Module], count: int) -> dict[nn.Module, int
             f"parallelize: pp is {count}, but the model has only {len(layers)} layers. Each stage needs one. "
             "Layers are the members of a ModuleList or a Sequential."
         )
-    return dict(zip(layers, stage_numbers(len(layers), count), strict=True))
+    sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in layers]
+    return dict(zip(layers, stage_numbers(sizes, count), strict=True))
 
 
 def stages_of_parameters(model: nn.Module, layers: dict[nn.Module, int]) -> dict[nn.Parameter, int]:
@@ -66,26 +72,25 @@ class _LayerHints:
     hidden: Hint
     others: Hint
 
-    def _apply(self, nested: Any) -> Any:
+    def _apply(self, nested: Any, role: Role) -> None:
         first = next(tensors_in(nested), None)
-
-        def hinted(t: Tensor) -> Tensor:
-            if t.device.type != "plait" or not t.is_floating_point() or isinstance(t, nn.Parameter):
-                return t
+        for t in activations_in(nested):
+            if not t.is_floating_point():
+                continue
             if t is first and t.dim() == 3:
-                return self.hidden(t)
-            return self.others(t) if self.others.stage is not None and (t is first or t.requires_grad) else t
+                self.hidden.mark([t], role)
+            elif self.others.stage is not None and (t is first or t.requires_grad):
+                self.others.mark([t], role)
 
-        return map_tensors(hinted, nested)
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._apply((args, kwargs), "arguments")
 
-    def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self._apply((args, kwargs))
-
-    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self._apply(output)
+    def after(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._apply(output, "results")
 
 
-def hint_layer(layer: nn.Module, hidden: Hint) -> None:
+def hint_layers(layers: list[nn.Module], hidden: Hint) -> None:
     hints = _LayerHints(hidden, Hint(hidden.mesh, [], hidden.stage))
-    layer.register_forward_pre_hook(hints.before, with_kwargs=True)
-    layer.register_forward_hook(hints.after)
+    for layer in layers:
+        layer.register_forward_pre_hook(hints.before, with_kwargs=True)
+        layer.register_forward_hook(hints.after)

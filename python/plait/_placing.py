@@ -8,10 +8,23 @@ from torch import nn
 from plait import _C, runtime
 
 
+class UninitialisedError(ValueError):
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(names)
+        self.names = names
+
+    def __str__(self) -> str:
+        shown = ", ".join(self.names[:8]) + (f" and {len(self.names) - 8} more" if self.names[8:] else "")
+        return (
+            f"The model was on 'meta', and nothing initialised {shown}. Give the module that owns each a "
+            "reset_parameters() method, or give the model init_weights()."
+        )
+
+
 def place(model: nn.Module, annotate: Callable[[], None]) -> None:
     """Moves a model to the device and calls `annotate`. Tensors on `meta` are initialised after that, so each
     device makes only its own shards."""
-    owners = _replace_meta_tensors(model)
+    owners = to_empty(model)
     model.to(runtime.device())
     annotate()
     if owners:
@@ -23,8 +36,8 @@ def _named_tensors(model: nn.Module, recurse: bool = True) -> list[tuple[str, to
     return [*model.named_parameters("", **options), *model.named_buffers("", **options)]
 
 
-def _replace_meta_tensors(model: nn.Module) -> list[nn.Module]:
-    """Like `to_empty`, but tied tensors stay tied. Gives the modules that had such tensors."""
+def to_empty(model: nn.Module) -> list[nn.Module]:
+    """Like `Module.to_empty` for those on `meta`, but tied tensors stay tied. Gives the modules that had any."""
     replacements: dict[torch.Tensor, torch.Tensor] = {}
     owners = []
     for module in model.modules():
@@ -61,10 +74,6 @@ def _initialise(model: nn.Module, owners: list[nn.Module]) -> None:
     for tensor, value in kept:
         tensor.copy_(value)
     if missing := [name for name, tensor in _named_tensors(model) if not _C.has_content(tensor)]:
-        shown = ", ".join(missing[:8]) + (f" and {len(missing) - 8} more" if len(missing) > 8 else "")
-        raise ValueError(
-            f"The model was on 'meta', and nothing initialised {shown}. Give the module that owns each a "
-            "reset_parameters() method, or give the model init_weights()."
-        )
+        raise UninitialisedError(missing)
     del kept
     runtime.sync()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from plait import _C, _arguments, _placing
-from plait._hints import Hint
+from plait._hints import Hint, activations_in
 from plait.mesh import Mesh, given_or_global
 
 _NAME = "SpmdFullyShardedDataParallel"
@@ -72,7 +72,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
         # Further in, propagation knows which dimension is the batch, and that need not be the first.
         outermost = not getattr(_this_thread, "inside_a_wrapper", False)
         if outermost:
-            args, kwargs = self._rows.on_batches((args, kwargs))
+            self._rows.mark(activations_in((args, kwargs)), "batch")
         _this_thread.inside_a_wrapper = True
         try:
             output = self.module(*args, **kwargs)
@@ -81,7 +81,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
         if self._shard_output is not None:
             self._shard_output(output, self._mesh)
         elif outermost:
-            output = self._rows.on_batches(output)
+            self._rows.mark(activations_in(output), "batch")
         return output
 
     def __getattr__(self, name: str) -> Any:

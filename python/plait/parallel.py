@@ -1,6 +1,7 @@
 """One call for any mix of data, context, tensor, expert and pipeline parallelism."""
 
 import difflib
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,7 +11,7 @@ from torch import nn
 
 from plait import _C, _arguments, _layers, _placing, _tensor_parallel
 from plait._arguments import Axis, PartitionSpec
-from plait._hints import Hint
+from plait._hints import Hint, activations_in
 from plait.mesh import Mesh
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -25,8 +26,8 @@ _KNOWN = (*_REPLICATING, *_SHARDING, "cp", "tp", "pp")
 class _ShardInputs:
     hint: Hint
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self.hint.on_batches((args, kwargs))
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.hint.mark(activations_in((args, kwargs)), "batch")
 
 
 def parallelize(
@@ -38,8 +39,8 @@ def parallelize(
     splits the sequence and every parameter. `tp` splits projections by column and by row, and with
     `sequence_parallel` also the sequence between them, where the norms are. `ep` splits a mixture's experts.
 
-    `pp` gives each of its slices an equal share of the layers. Microbatches whose forward and backward passes
-    follow each other, with no read or sync in between, then run in 1F1B order.
+    `pp` gives each of its slices a run of layers, of about equal size. Microbatches whose forward and backward
+    passes follow each other, with no read or sync in between, then run in 1F1B order.
 
     `plan` maps globs of parameter names to specs, the first match winning. By default a Hugging Face model's own
     tensor-parallel plan is used, and without one, column and row pairs are derived from the model. `dp_shard` and
@@ -81,8 +82,9 @@ def parallelize(
     if batch or sequence:
         model.register_forward_pre_hook(_ShardInputs(Hint(mesh, [batch, sequence])), with_kwargs=True)
     between: list[list[Axis]] = [batch, [*sequence, "tp"]] if splits_norms else []
-    for layer in _layers.find_layers(model) if layers or splits_norms else []:
-        _layers.hint_layer(layer, Hint(mesh, between, layers.get(layer)))
+    hinted = _layers.find_layers(model) if layers or splits_norms else []
+    for stage, run in itertools.groupby(hinted, layers.get):
+        _layers.hint_layers(list(run), Hint(mesh, between, stage))
     return model
 
 

@@ -4,7 +4,9 @@
 `pin_layout` is accepted for programs written for PyTorch/XLA, and has no effect.
 """
 
+import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, overload
@@ -43,6 +45,11 @@ class _Region(TorchFunctionMode):
         if torch.is_grad_enabled() and any(_C.is_per_device(t) for t in tensors_in((args, kwargs))):
             args, kwargs = map_tensors(lambda t: self.per_device(t) if t.requires_grad else t, (args, kwargs))
         return func(*args, **(kwargs or {}))
+
+
+def _uncompiled() -> Any:
+    """Dynamo's stand-ins cannot be per-device. Importing it takes seconds, and nothing is compiled without it."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def _region() -> _Region | None:
@@ -97,10 +104,12 @@ def shard_map(
 
     @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(mapped)(*args, **kwargs)
         shards = convert(_C.to_per_device, args, in_specs, "arguments")
         outer, _Region.latest_mesh = _region(), mesh
         try:
-            with _Region(mesh) as _Region.current.region:
+            with _uncompiled(), _Region(mesh) as _Region.current.region:
                 results = fn(*shards, **kwargs)
         finally:
             _Region.current.region = outer

@@ -56,6 +56,15 @@ Sharding leading_sharding(const at::Tensor& tensor, const Mesh& mesh, PartitionS
   return mesh.sharding(leading, tensor.sizes().vec(), "parallelize");
 }
 
+PlacementPtr hint_for(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,
+                      std::optional<int64_t> stage) {
+  Placement placement{leading_sharding(tensor, mesh, leading), {}, /*open=*/true};
+  placement.data_axes =
+      without(placement.sharding.tiled_axes(), mesh.knows("tp") ? mesh.axes({"tp"}, "parallelize") : Axes{});
+  placement.sharding.stage = stage_on(mesh, stage);
+  return std::make_shared<Placement>(std::move(placement));
+}
+
 // What is computed may be split further by propagation.
 void shard_unless_annotated(const at::Tensor& tensor, const Sharding& sharding) {
   Placement placement{sharding, sharding.tiled_axes()};
@@ -132,14 +141,20 @@ void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const Partition
   Recorder().annotate(tensor, std::make_shared<Placement>(std::move(placement)), /*parameter=*/true);
 }
 
+void hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading, std::optional<int64_t> stage,
+          std::optional<int64_t> gradient_stage) {
+  if (is_per_device(tensor) || is_weight(tensor)) return;
+  if (tensor.requires_grad()) {
+    tensor.register_hook([placement = hint_for(tensor, mesh, leading, gradient_stage)](const at::Tensor& gradient) {
+      return gradient.defined() ? hinted_both_ways(gradient, placement) : gradient;
+    });
+  }
+  Recorder().hint(tensor, hint_for(tensor, mesh, leading, stage));
+}
+
 at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,
                      std::optional<int64_t> stage) {
-  if (is_per_device(tensor)) return tensor;
-  Placement placement{leading_sharding(tensor, mesh, leading), {}, /*open=*/true};
-  placement.data_axes =
-      without(placement.sharding.tiled_axes(), mesh.knows("tp") ? mesh.axes({"tp"}, "parallelize") : Axes{});
-  placement.sharding.stage = stage_on(mesh, stage);
-  return hinted_both_ways(tensor, std::make_shared<Placement>(std::move(placement)));
+  return is_per_device(tensor) ? tensor : hinted_both_ways(tensor, hint_for(tensor, mesh, leading, stage));
 }
 
 AxisList fsdp_data_axes(const Mesh& mesh, const AxisList& extra_data_axis) {
@@ -158,13 +173,19 @@ void shard_parameters(const std::vector<at::Tensor>& parameters, const Mesh& mes
   }
 }
 
+std::vector<bool> have_own_rows(const std::vector<Shape>& batch) {
+  const bool has_rows = std::ranges::any_of(batch, [](const Shape& s) { return s.size() > 1 && s[0] > 1; });
+  std::vector<bool> flags;
+  for (const Shape& shape : batch) flags.push_back(!shape.empty() && (!has_rows || shape[0] != 1));
+  return flags;
+}
+
 void shard_batch(const std::vector<at::Tensor>& batch, const Mesh& mesh, const PartitionSpec& leading) {
-  const bool has_rows =
-      std::ranges::any_of(batch, [](const at::Tensor& t) { return is_plait(t) && t.dim() > 1 && t.size(0) > 1; });
-  for (const at::Tensor& tensor : batch) {
-    // Positions and masks may broadcast over the batch.
-    if (!is_plait(tensor) || tensor.dim() == 0 || (has_rows && tensor.size(0) == 1)) continue;
-    shard_unless_annotated(tensor, leading_sharding(tensor, mesh, leading));
+  std::vector<Shape> shapes;
+  for (const at::Tensor& tensor : batch) shapes.push_back(is_plait(tensor) ? tensor.sizes().vec() : Shape{});
+  const std::vector<bool> is_split = have_own_rows(shapes);
+  for (size_t i = 0; i < batch.size(); ++i) {
+    if (is_split[i]) shard_unless_annotated(batch[i], leading_sharding(batch[i], mesh, leading));
   }
 }
 

@@ -17,8 +17,15 @@ bool has_content(const at::Tensor& tensor);
 void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
                      const std::vector<AxisRef>& fsdp_axes, std::optional<int64_t> stage = std::nullopt);
 
-// Gives a new tensor which, like its gradient, has its rows and its sequence split at least as `leading` says (see
-// `shard_batch`), and which moves to `stage` if it is on another. All of those axes but `tp` are data axes.
+// By shape, which of a batch's tensors `shard_batch` splits. Positions and masks may broadcast over the batch.
+std::vector<bool> have_own_rows(const std::vector<Shape>& batch);
+
+// From now on an activation, like its gradient, has its rows and its sequence split at least as `leading` says (see
+// `shard_batch`). All of those axes but `tp` are data axes. Each moves to its stage if it is on another. It stays
+// the same tensor, so a model may write to it or keep it as it likes.
+void hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading, std::optional<int64_t> stage,
+          std::optional<int64_t> gradient_stage);
+// The same as a function, for a compiled graph.
 at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,
                      std::optional<int64_t> stage);
 

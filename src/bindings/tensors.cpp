@@ -34,6 +34,8 @@ void bind_tensors(py::module_& module) {
   module.def("shard_parameter", released(shard_parameter));
   module.def("fsdp_data_axes", fsdp_data_axes);
   module.def("shard_parameters", released(shard_parameters));
+  module.def("have_own_rows", have_own_rows);
+  module.def("hint", released(hint));
   module.def("with_hint", released(with_hint));
   module.def("shard_batch", released(shard_batch));
   module.def("sharding_of", released<std::optional<Sharding>, const at::Tensor&>(sharding_of));

@@ -46,21 +46,30 @@ struct Entrance {
   int slot;
 };
 
-std::vector<Entrance> find_entrances(const Graph& graph, const std::vector<bool>& weight) {
+std::vector<Entrance> find_entrances(const Graph& graph) {
   const std::vector<bool> learnt = learnt_flags(graph);
   std::vector<Entrance> entrances;
   const auto type = [&](const Entrance& at) -> const TensorType& {
     return graph.type(graph.nodes[at.node].operands[at.slot]);
   };
+  // A mask leaves a weight a weight, so what follows one is no activation yet.
+  std::vector<bool> from_batch(graph.values.size());
   for (int n = 0; n < std::ssize(graph.nodes); ++n) {
     const Node& node = graph.nodes[n];
-    const bool has_weight = std::ranges::any_of(node.operands, [&](ValueId id) { return weight[id]; });
-    const bool is_first = std::ranges::all_of(node.operands, [&](ValueId id) { return weight[id] || !learnt[id]; });
-    const bool computes =
-        !node.call->pointwise && !node.results.empty() && !graph.values[node.results[0]].per_device;
-    for (int slot = 0; slot < std::ssize(node.operands) && has_weight && is_first && computes; ++slot) {
-      if (!weight[node.operands[slot]] && type({n, slot}).rank() > 0) entrances.push_back({n, slot});
+    if (node.results.empty() || graph.values[node.results[0]].per_device) continue;
+    int64_t weight_size = -1;
+    bool follows = false;
+    for (const ValueId id : node.operands) {
+      follows |= from_batch[id];
+      if (learnt[id]) weight_size = std::max(weight_size, product(graph.type(id).shape));
     }
+    const size_t known = entrances.size();
+    for (int slot = 0; slot < std::ssize(node.operands) && weight_size >= 0 && !follows; ++slot) {
+      // In a pointwise op, a weight is broadcast over a batch. An optimizer's state is no larger than its weight.
+      const bool is_batch = !node.call->pointwise || product(type({n, slot}).shape) > weight_size;
+      if (!learnt[node.operands[slot]] && type({n, slot}).rank() > 0 && is_batch) entrances.push_back({n, slot});
+    }
+    for (const ValueId result : node.results) from_batch[result] = follows || entrances.size() > known;
   }
   if (entrances.empty()) return {};
   // The others, such as positions, are the same for every row.
@@ -96,7 +105,7 @@ class Search {
         donated_(donated),
         trained_(std::move(trained)),
         options_(options),
-        entrances_(find_entrances(graph, weight_flags(graph))),
+        entrances_(find_entrances(graph)),
         weights_(graph, free_weights(graph), std::ranges::min(options.axes, {}, tile_count)),
         trials_left_(std::clamp(kNodeBudget / std::ssize(graph.nodes), kFewestTrials, kMostTrials)) {}
 
@@ -119,7 +128,7 @@ class Search {
     for (size_t w = 0;
          w < weights_.classes.size() && (has_role(Role::sharded_batch) || has_role(Role::sharded_sequence)); ++w)
       change([&](Candidate& c) { c.shards_class[w].flip(); });
-    if (const int64_t over = scores_.at(best_).bytes_over; over > 0 && !weights_.classes.empty()) {
+    if (const int64_t over = scores_.at(best_).bytes_over; over > 0) {
       const int64_t cap = options_.cluster.memory_bytes;
       refuse("use_spmd(auto=True): no layout fits. The smallest needs an estimated ", in_mib(cap + over),
              " on a device, which is ", in_mib(over), " over the cap of ", in_mib(cap),
@@ -227,7 +236,7 @@ class Search {
 }  // namespace
 
 Graph choose_shardings(const Graph& recorded, const std::vector<bool>& donated, const AutoSharding& options) {
-  const Graph graph = with_frozen_weights(simplify(recorded));
+  Graph graph = with_frozen_weights(simplify(recorded));
   if (options.axes.empty() || graph.nodes.empty()) return graph;
   std::vector<bool> trained;
   for (const ValueId input : recorded.inputs) trained.push_back(recorded.values[input].parameter);

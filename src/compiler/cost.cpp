@@ -128,6 +128,14 @@ double flops_of(const Graph& program, const Node& node) {
   return 2 * elements(left) * static_cast<double>(largest_shard(right).back()) / static_cast<double>(shares);
 }
 
+int64_t workspace_of(const Graph& program, const Node& node, const Cluster& cluster) {
+  if (cluster.has_gpus || !Op(program, node).family().starts_with("convolution")) return 0;
+  // oneDNN copies the images and the weight into a layout of its own.
+  int64_t bytes = node.is("aten::convolution") ? local_bytes(program.values[node.results[0]]) : 0;
+  for (const ValueId id : node.operands) bytes += local_bytes(program.values[id]);
+  return bytes;
+}
+
 double seconds_for(const Graph& program, const Node& node, const Cluster& cluster) {
   if (is_view(node)) return 0;
   int64_t bytes = 0;

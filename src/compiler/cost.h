@@ -42,5 +42,7 @@ double seconds_for(const Traffic& traffic, const Cluster& cluster);
 // Those of matrix products, convolutions and attention. Other ops are bound by memory.
 double flops_of(const Graph& program, const Node& node);
 double seconds_for(const Graph& program, const Node& node, const Cluster& cluster);
+// The bytes that its kernel takes beside its operands and results.
+int64_t workspace_of(const Graph& program, const Node& node, const Cluster& cluster);
 
 }  // namespace plait

@@ -142,7 +142,7 @@ class Simulation {
     for (const ValueId id : node.results) ready_[id] = start + seconds;
 
     clock.in_use += buffers_.taken_by(n);
-    const int64_t in_use = clock.in_use - buffers_.reused_by(n);
+    const int64_t in_use = clock.in_use - buffers_.reused_by(n) + workspace_of(program_, node, cluster_);
     totals.peak_bytes = std::max(totals.peak_bytes, in_use);
     if (traffic.kind != ops::kNoCollective) totals.bytes_received += traffic.bytes_received;
     if (seconds == 0) return;

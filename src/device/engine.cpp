@@ -140,6 +140,17 @@ void Engine::launch(const Lazy* target, Cut::Scope scope) {
     std::vector<Input> inputs = cut->inputs();
     if (shared) agreement_->restrict_donation(inputs);
     execution = runtime_.prepare(programs_.get(*cut, by_all), std::move(inputs), cut->scalars(), shared);
+  } catch (const c10::OutOfMemoryError&) {
+    // As if the step's first op had run out, so that an optimizer's new state is still good for a smaller batch.
+    const auto uses_weights = [](const Entry* entry) {
+      const auto is_learnt = [](const LazyPtr& value) { return value->from_parameter; };
+      return std::ranges::any_of(entry->operands, is_learnt) && !std::ranges::all_of(entry->operands, is_learnt);
+    };
+    const auto first = std::ranges::find_if(cut->running(), uses_weights);
+    const uint64_t serial = (first != cut->running().end() ? *first : cut->running().front())->serial;
+    tape_.merge(cut->take_back());
+    tape_.fail_from(serial, std::current_exception());
+    throw;
   } catch (...) {
     // The graph fails as a whole, or every later step would meet it again.
     const uint64_t first = cut->empty() ? serial_ + 1 : cut->running().front()->serial;

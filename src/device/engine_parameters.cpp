@@ -39,15 +39,16 @@ void Engine::free_for_training(const at::Tensor& tensor) {
     return;
   Recorder recorder;
   Cell& cell = cell_of(tensor);
+  if (in_backward() && !cell.parameter) return;  // a checkpoint's activation
   const LazyPtr value = cell.content().value;
   if (rehearsal_ || cell.has_trained.exchange(true) || cell.content().annotation) return;
-  if (!value || value->host.defined() || value->per_device) return;
+  if (!value || value->per_device || (value->host.defined() && !value->placement && cell.written_in == 0)) return;
   if (value->is_pending()) launch(value.get());
   runtime_.wait_for_all();
   raise_if_failed();
   value->rethrow_if_failed();
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  cell.set_value(recorder.upload(recorder.assemble(*value->buffer).clone()));
+  cell.set_value(recorder.upload(value->host.defined() ? value->host : recorder.assemble(*value->buffer).clone()));
   // Otherwise it would count as updated in place, and keep the sharding that it had.
   tape_.forget_writes(cell);
   cell.written_in = 0;

@@ -90,7 +90,9 @@ bool is_plait(const at::Tensor& tensor) {
   return true;
 }
 
-const at::TensorBase& base_of(const at::TensorBase& tensor) { return tensor.is_view() ? tensor._base() : tensor; }
+const at::TensorBase& base_of(const at::TensorBase& tensor) {
+  return *(tensor.is_view() ? &tensor._base() : &tensor);
+}
 
 Cell& cell_of(const c10::Storage& storage) {
   Cell* cell = storage.data_ptr().cast_context<Cell>(&drop_cell);

@@ -149,7 +149,8 @@ void Recorder::note_parameter(const at::Tensor& tensor, Cell& cell) {
   const Content& content = cell.content();
   if (content.annotation && c10::GradMode::is_enabled() && !in_backward())
     cell.trainer = std::this_thread::get_id();
-  if (content.annotation ? cell.tracked : cell.parameter) return;
+  // A reentrant checkpoint makes leaves of activations, during the backward pass.
+  if (content.annotation ? cell.tracked : cell.parameter || in_backward()) return;
   const at::TensorBase& base = base_of(tensor);
   if (!base.is_leaf()) return;
   (content.annotation ? cell.tracked : cell.parameter) = true;

@@ -42,6 +42,8 @@ class Recorder {
   // On a tensor that covers its storage, the annotation is the storage's from then on. On a part of a storage, it
   // constrains the reads of that view. A null placement removes it.
   void annotate(const at::Tensor& tensor, const PlacementPtr& placement, bool parameter);
+  // Constrains an activation's present value with an open placement. Of an annotated one, only the stage.
+  void hint(const at::Tensor& tensor, PlacementPtr placement);
   // The one that was made on exactly this view.
   static PlacementPtr annotation_of(const at::Tensor& tensor);
   // Gives a storage more or less room, keeping what fits.

@@ -93,6 +93,24 @@ void Recorder::annotate(const at::Tensor& tensor, const PlacementPtr& placement,
   cell.set(std::move(content));
 }
 
+void Recorder::hint(const at::Tensor& tensor, PlacementPtr placement) {
+  Cell& cell = touch(tensor);
+  const Content& content = cell.content();
+  if (!content.value || cell.parameter || tensor.numel() == 0) return;
+  // What outlives the step stays as it is, unless an earlier part of the step has left it on a stage.
+  const PlacementPtr& computed = content.value->computed_placement();
+  if (computed ? computed->sharding.stage.is_everywhere() : !content.value->is_pending()) return;
+  if (const PlacementPtr own = annotation_of(tensor); own && !own->open) {
+    Placement staged{own->sharding, own->data_axes, /*open=*/true};
+    staged.sharding.stage = placement->sharding.stage;
+    placement = std::make_shared<Placement>(std::move(staged));
+  }
+  LayoutPtr layout = covering_layout(tensor);
+  if (!layout) return annotate(tensor, placement, /*parameter=*/false);
+  if (!content.annotation) rebase(tensor, std::move(layout));
+  if (has_layout(tensor, *content.layout)) cell.set_value(constrain(content.value, placement));
+}
+
 PlacementPtr Recorder::annotation_of(const at::Tensor& tensor) {
   const Cell& cell = cell_of(tensor);
   if (cell.content().layout && has_layout(tensor, *cell.content().layout)) return cell.content().annotation;

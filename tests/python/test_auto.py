@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import plait
 from job import run_job
@@ -110,6 +112,58 @@ def with_and_without_annotations():
 
 def test_several_processes_choose_alike():
     run_job(with_and_without_annotations, 2, 2)
+
+
+class Layers(nn.Module):
+    """Its weights, gradients and moments take 4.2 MB."""
+
+    def __init__(self, reentrant=False):
+        super().__init__()
+        self.layers = nn.Sequential(nn.RMSNorm(256), *(nn.Linear(256, 256) for _ in range(4))).to("plait")
+        self.optimizer, self.reentrant = torch.optim.AdamW(self.parameters()), reentrant
+
+    def step(self, rows=16):
+        self.optimizer.zero_grad()
+        x = self.layers[0](put(torch.randn(rows, 256)))
+        x = checkpoint(self.layers[1:], x, use_reentrant=True) if self.reentrant else self.layers[1:](x)
+        x.square().mean().backward()
+        self.optimizer.step()
+
+    def peak(self):
+        for _ in range(2):
+            self.step()
+            plait.sync()
+        return plait.metrics()["peak_bytes"]
+
+
+def keep_under_the_cap(folder):
+    start(cap := 2_000_000)
+    run, manager = Layers(), plait.CheckpointManager(folder, 1)
+    for _ in range(2):  # as the first step, and as a later one
+        with pytest.raises(torch.OutOfMemoryError, match="over the cap"):
+            run.step(rows=8192)
+            plait.sync()
+        assert run.peak() < cap
+    manager.save(1, {"model": run, "optimizer": run.optimizer})
+
+    run = Layers()
+    plait.prime_optimizer(run.optimizer)
+    manager.restore(1, {"model": run, "optimizer": run.optimizer})
+    run.peak()
+    plait.reset_metrics()
+    assert run.peak() < cap
+
+    run = Layers(reentrant=True)
+    run.peak()
+    report = plait.explain(run.step)
+    plait.reset_metrics()
+    run.step()
+    plait.sync()
+    assert (plait.metrics()["executions"], plait.metrics()["collectives"]) == (1, report.counts)
+
+
+def test_the_cap_holds_in_every_step_and_after_a_restore(tmp_path):
+    in_new_process(4, keep_under_the_cap, tmp_path)
 
 
 def test_a_cap_needs_auto():

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import plait
 from support import assert_same, llama, put, relative_error
@@ -129,3 +130,30 @@ def test_ctrl_c_while_a_graph_is_captured_is_raised_and_forgotten():
     with pytest.raises(KeyboardInterrupt):
         graph.call([x])
     assert_same(graph.call([x])[0], torch.full((2,), 2.0))
+
+
+def test_a_checkpoint_may_have_attention_and_dropout():
+    def block(x):
+        return F.dropout(F.scaled_dot_product_attention(x, x, x), 0.5).sin()
+
+    whole, gradients = torch.randn(2, 2, 4, 8, requires_grad=True), []
+    for function in block, compiled(lambda x: checkpoint(block, x, use_reentrant=False)):
+        torch.manual_seed(1)
+        function(x := put(whole)).sum().backward()
+        gradients.append(x.grad)
+    assert_same(gradients[1], gradients[0].cpu())
+
+
+def test_per_device_code_inside_and_outside_a_compiled_function(mesh):
+    def total(x):
+        return plait.all_reduce("sum", x.sin(), groups="x")
+
+    def mapped(function):
+        return plait.shard_map(function, mesh, [("x", None)], (None, None))
+
+    whole, inner = torch.randn(2, 4, requires_grad=True), mapped(total)
+    for function in compiled(lambda x: inner(x * 1)), mapped(compiled(total)):
+        result = function(x := put(whole))
+        result.sum().backward()
+        assert_same(result, whole.sin().sum(0, keepdim=True))
+        assert_same(x.grad, whole.cos())

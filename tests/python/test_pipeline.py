@@ -8,6 +8,7 @@ from torch import nn
 
 import plait
 from job import run_job
+from plait._layers import stage_numbers
 from support import activation_bytes, assert_same, in_new_process, llama, put, relative_error
 from test_models import MODELS, build, check_model
 
@@ -71,8 +72,12 @@ def test_a_model_on_meta_is_initialised_on_its_stages():
         assert_same(ours, theirs.cpu())
 
 
-def test_only_the_hidden_state_and_its_gradient_cross_between_stages():
+@pytest.mark.parametrize("compiles", ["nothing", "the model", "each layer"])
+def test_only_the_hidden_state_and_its_gradient_cross_between_stages(compiles):
     model = plait.parallelize(llama(4), plait.make_mesh(pp=4))
+    torch.compiler.reset()
+    for module in {"nothing": [], "the model": [model], "each layer": model.model.layers}[compiles]:
+        module.compile(backend="plait")
     ids = put(torch.randint(128, (2, 8)))
     for _ in range(5):
         model(input_ids=ids, labels=ids).loss.backward()
@@ -99,6 +104,45 @@ def test_other_models(name):
 
     class_name, settings, make_inputs = MODELS[name]
     check_model(build(class_name, settings), make_inputs(), pipelined)
+
+
+class Keeping(nn.Linear):
+    """It writes to its input, and keeps its result in a list where the next layer's write must show."""
+
+    def forward(self, x, kept):
+        x += self.bias
+        kept.append(super().forward(x))
+        return kept[-1]
+
+
+class KeepingLayers(nn.ModuleList):
+    def forward(self, x, kept):
+        kept.append(x := x * 1)
+        for layer in self:
+            x = layer(x, kept)
+        return sum(kept).square().sum()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("sizes", [{"pp": 2, "fsdp": 2}, {"tp": 4}], ids=str)
+def test_layers_may_write_to_their_arguments(sizes, compiles):
+    reference, x = KeepingLayers([Keeping(4, 4), Keeping(4, 4)]), torch.randn(2, 4, 4)
+    model = plait.parallelize(copy.deepcopy(reference), plait.make_mesh(**sizes), sequence_parallel=True)
+    torch.compiler.reset()
+    expected, kept = [x], [put(x)]
+    reference(x, expected).backward()
+    (torch.compile(model, fullgraph=True) if compiles else model)(kept[0], kept).backward()
+    for ours, theirs in zip(kept, expected, strict=True):
+        assert_same(ours, theirs)
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "stages"), [([1, 1, 1, 1, 6, 6], [0, 0, 0, 0, 0, 1]), ([9, 1, 1], [0, 1, 2]), ([1, 1, 9], [0, 1, 2])]
+)
+def test_stages_are_balanced_by_size_and_each_has_a_layer(sizes, stages):
+    assert stage_numbers(sizes, stages[-1] + 1) == stages
 
 
 def test_too_few_layers():

@@ -108,8 +108,13 @@ def test_a_pretrained_model_needs_no_weights_and_a_large_cluster_no_devices(conf
 
 @pytest.mark.parametrize(
     ("sizes", "options"),
-    [({"dp_replicate": 2, "dp_shard": 4, "tp": 2}, []), ({"pp": 2, "dp_shard": 2}, ["--train.microbatches", "3"])],
-    ids=["one stage", "pipeline"],
+    [
+        ({"dp_replicate": 2, "dp_shard": 4, "tp": 2}, []),
+        ({"dp_shard": 8}, ["--model.freeze=['*.embed_tokens.*', '*.layers.[01].*']"]),
+        ({"pp": 2, "dp_shard": 2}, ["--train.microbatches=3"]),
+        ({"pp": 2, "tp": 2}, ["--train.microbatches=6", "--model.config.tie_word_embeddings=true"]),
+    ],
+    ids=["one stage", "frozen", "pipeline", "tied"],
 )
 def test_a_shortened_model_gives_nearly_the_whole_ones_figures(config, sizes, options):
     layers = ["--model.config.num_hidden_layers", "8" if "pp" in sizes else "17", "--train.batch_size", "24"]

@@ -348,14 +348,23 @@ def test_no_model_is_shown_the_token_that_it_is_to_predict(config, settings):
             {"model_type": "mistral", "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4},
             "the model fails on a row of 8 tokens",
         ),
+        ({"model_type": "xlnet", "d_model": 32, "n_layer": 1, "d_inner": 32}, "attends to later tokens"),
+        ({"model_type": "mpt", "d_model": 32, "n_layers": 1, "max_seq_len": 12}, "fails on a row of 16 tokens"),
     ],
-    ids=["not causal", "more key heads than heads"],
+    ids=["not causal", "more key heads than heads", "made past meta", "too long"],
 )
 def test_a_model_that_cannot_be_trained_is_refused_before_anything_is_moved(config, finished, settings, message):
     before = contents(finished)
     status, output = command(with_model(config, **settings), FOUR, "--output.resume=false")
     assert (status, message in output) == (2, True), output
     assert contents(finished) == before
+
+
+def test_what_only_a_constructor_sets_gets_its_value(config):
+    train(config, FOUR, "--model.config.model_type=apertus", "--train.steps=1", "--train.lr=0")
+    exported = AutoModelForCausalLM.from_pretrained(config.parent / "run" / "model")
+    ours, theirs = (model.model.layers[1].mlp.act_fn for model in (exported, type(exported)(exported.config)))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), check_dtype=False)
 
 
 def test_a_mixture_trains_with_its_experts_split(config):

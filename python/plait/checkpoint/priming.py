@@ -3,6 +3,7 @@
 import torch
 
 from plait import _arguments, runtime
+from plait.planning import automatic
 
 
 @torch.no_grad()
@@ -36,3 +37,5 @@ def prime_optimizer(optimizer: torch.optim.Optimizer) -> None:
         if p in new and isinstance(step := optimizer.state.get(p, {}).get("step"), torch.Tensor):
             step.zero_()
     runtime.sync()
+    for state in (optimizer.state[p] for p in parameters if p in new and p in optimizer.state):
+        state.update({key: automatic.leave_open(t) for key, t in state.items() if isinstance(t, torch.Tensor)})

@@ -24,6 +24,13 @@ def turn_on(memory_cap: int | None) -> None:
     use_mesh(_mesh)
 
 
+def leave_open(t: torch.Tensor) -> torch.Tensor:
+    """What is whole on the devices would stay so. On the host, it is split as the step that uses it chooses."""
+    sharding = _C.sharding_of(t)
+    is_whole = sharding is not None and sharding.hlo(_C.device_count()) == "{replicated}"
+    return t.cpu().to(t.device) if _memory_cap is not None and is_whole else t
+
+
 def use_mesh(mesh: _C.Mesh | None) -> None:
     """None stands for all the devices along one axis."""
     global _mesh

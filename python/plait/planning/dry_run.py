@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import plait
+from plait import _placing
 from plait.mesh import virtual_mesh
 from plait.planning.layouts import Sizes
 from plait.planning.rehearsal import Rehearsal
@@ -23,7 +24,7 @@ class _NoTokenizer(ByteTokenizer):
 def empty_model(config: Config) -> Any:
     """On `meta`. Of a pretrained model it reads only the configuration."""
     model = build_model(config, _NoTokenizer())
-    model.config.pad_token_id = None  # or some models would read the batch, only to warn of padding
+    vars(model.config)["pad_token_id"] = None  # or some models would read the batch, only to warn of padding
     return model
 
 
@@ -39,7 +40,10 @@ def rehearse_step(template: Any, sizes: Sizes, train: TrainSection, rows: list[i
     tokens = plait.ShardingSpec(mesh, (("dp_replicate", "dp_shard"), "cp"))
     ids = [_ids(count, train.seq_len) for count in rows]
     with Rehearsal(model.modules()) as rehearsal:
+        _placing.to_empty(model)  # a plan needs no initial values, and some initialisers read theirs
         place_model(model, mesh, pretrained=None)
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.detach().zero_()
         optimizer = make_optimizer(model)
         plait.prime_optimizer(optimizer)
         rehearsal.leave_out_the_past()

@@ -59,6 +59,14 @@ class Sample:
         return max((peak - self.state_bytes for phase, peak in self.peaks.items() if phase.is_head), default=0)
 
 
+class Crossing(NamedTuple):
+    """What it costs to send these to another stage. A tied weight goes once, and its gradient comes back for each
+    microbatch."""
+
+    hidden: float
+    tied: float
+
+
 _Figure = Callable[[Sample], float]
 
 
@@ -68,27 +76,27 @@ class Extrapolation:
     def __init__(self, samples: dict[tuple[int, int], Sample], layers: int, stages: int, microbatches: int) -> None:
         self._samples, self._microbatches = samples, microbatches
         (self._few, _), (self._more, self._most_parts) = min(samples), max(samples)
-        self._shares = [stage_numbers(layers, stages).count(stage) for stage in range(stages)]
+        self._shares = [stage_numbers([1] * layers, stages).count(stage) for stage in range(stages)]
 
-    def seconds(self, transfer_seconds: float) -> float:
+    def seconds(self, crossing: Crossing) -> float:
         """One microbatch passes through all the stages, and the others wait for the slowest."""
-        each, once = self._by_stage(lambda s: s.seconds, lambda s: s.head_seconds, transfer_seconds)
+        each, once = self._by_stage(lambda s: s.seconds, lambda s: s.head_seconds, crossing)
         return sum(each) + (self._microbatches - 1) * max(each) + max(once)
 
-    def bytes_received(self, transfer_bytes: float) -> int:
-        each, once = self._by_stage(lambda s: s.received, lambda s: s.head_received, transfer_bytes)
+    def bytes_received(self, crossing: Crossing) -> int:
+        each, once = self._by_stage(lambda s: s.received, lambda s: s.head_received, crossing)
         return round(max(self._microbatches * part + rest for part, rest in zip(each, once, strict=True)))
 
-    def peak_bytes(self) -> int:
+    def peak_bytes(self, is_tied: bool) -> int:
         """The last stage has the logits. The first has as many microbatches under way as there are stages."""
         first, last, stages = self._shares[0], self._shares[-1], len(self._shares)
         a_microbatch = self._at(first, 1, Sample.saved_bytes) - self._at(0, 1, Sample.saved_bytes)
         waiting = (min(self._microbatches, stages) - 1) * a_microbatch
-        # Neither has both the embedding and the head. A gradient adds a third to the weight and its two moments.
-        other_end = self._at(0, 1, lambda sample: sample.state_bytes) / 2 * 4 / 3 if stages > 1 else 0
-        return round(
-            max(self._peak(last, with_ends=True), self._peak(first, with_ends=False) + waiting) - other_end
-        )
+        # Neither has both the embedding and the head, and the last has a tied weight without its two moments. A
+        # gradient adds a third to the weight and those.
+        half = self._at(0, 1, lambda sample: sample.state_bytes) / 2 * 4 / 3 if stages > 1 else 0
+        at_the_first = self._peak(first, with_ends=False) + waiting - (0 if is_tied else half)
+        return round(max(self._peak(last, with_ends=True) - half, at_the_first))
 
     def _at(self, layers: int, parts: int, figure: _Figure) -> float:
         low, high = figure(self._samples[self._few, parts]), figure(self._samples[self._more, parts])
@@ -100,7 +108,7 @@ class Extrapolation:
         wanted = [phase for phase in phases if phase.layer != "between" and (with_ends or phase.inside)]
         return max((self._at(layers, parts, _peak_in(phase)) for phase in wanted), default=0)
 
-    def _by_stage(self, total: _Figure, head: _Figure, transfer: float) -> tuple[list[float], list[float]]:
+    def _by_stage(self, total: _Figure, head: _Figure, crossing: Crossing) -> tuple[list[float], list[float]]:
         """What each stage spends on every microbatch, and once a step."""
         if self._most_parts == 1:
             return [self._at(self._shares[0], 1, total)], [0]
@@ -114,10 +122,12 @@ class Extrapolation:
         if len(self._shares) == 1:
             return [each(self._shares[0])], [once(self._shares[0])]
         at_the_head = min(head(self._samples[self._few, 1]), each(0))
-        parts = [each(layers) - each(0) + 2 * transfer for layers in self._shares]
-        parts[0] += each(0) - at_the_head - transfer
-        parts[-1] += at_the_head - transfer
-        return parts, [once(layers) - once(0) / 2 for layers in self._shares]
+        parts = [each(layers) - each(0) + 2 * crossing.hidden for layers in self._shares]
+        parts[0] += each(0) - at_the_head - crossing.hidden + crossing.tied
+        parts[-1] += at_the_head - crossing.hidden
+        rests = [once(layers) - once(0) / 2 for layers in self._shares]
+        rests[-1] += crossing.tied
+        return parts, rests
 
 
 def _peak_in(phase: _Phase) -> _Figure:

@@ -10,7 +10,7 @@ from torch import nn
 from plait.mesh import virtual_mesh
 from plait.planning import layouts
 from plait.planning.dry_run import rehearse_step
-from plait.planning.extrapolation import Extrapolation, Sample
+from plait.planning.extrapolation import Crossing, Extrapolation, Sample
 from plait.planning.hardware import Hardware, cluster_of
 from plait.planning.layouts import Sizes
 from plait.planning.report import Report
@@ -50,7 +50,9 @@ class Forecaster:
         pairs = [
             (few, more)
             for few, more in _SAMPLES
-            if more < len(sizes) and sum(sizes[few:more]) * (len(sizes) - few) == sum(sizes[few:]) * (more - few)
+            if more < len(sizes)
+            and sizes[few - 1] in sizes[few:]
+            and sum(sizes[few:more]) * (len(sizes) - few) == sum(sizes[few:]) * (more - few)
         ]
         self._short = {count: self._shortened(count) for count in (pairs[0] if pairs else ())}
 
@@ -93,9 +95,12 @@ class Forecaster:
                 samples[layers, count] = Sample.of(estimates, self._path, layers)
         whole = Extrapolation(samples, self.layers, stages, len(rows))
         # The hidden state passes between stages in float32, and each of a stage's devices has a part of it.
-        hidden = self._model.get_input_embeddings().weight.shape[-1]
-        passed = 4 * rows[0] * self._train.seq_len * hidden * stage["ep"] / math.prod(stage.values())
+        table = self._model.get_input_embeddings().weight
+        hidden = 4 * rows[0] * self._train.seq_len * table.shape[-1] * stage["ep"] / math.prod(stage.values())
+        is_tied = getattr(self._model.get_output_embeddings(), "weight", None) is table
+        tied = is_tied * table.requires_grad * table.nbytes / (stage["dp_shard"] * stage["cp"] * stage["tp"])
         is_near = math.prod(sizes.values()) <= self._hardware.devices_per_host
         rate = self._hardware.link_bandwidth if is_near else self._hardware.network_bandwidth
-        figures = whole.seconds(passed / rate), whole.peak_bytes(), whole.bytes_received(passed)
+        seconds = whole.seconds(Crossing(hidden / rate, tied / rate))
+        figures = seconds, whole.peak_bytes(is_tied), whole.bytes_received(Crossing(hidden, tied))
         return Forecast(sizes, len(rows), *figures, extrapolated=True)

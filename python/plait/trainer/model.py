@@ -1,15 +1,18 @@
 """Building the model, and bringing it to the devices."""
 
 import difflib
+import operator
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 import plait
+from plait._placing import UninitialisedError
 from plait.trainer.config import Config, InputError
 from plait.trainer.tokenizer import Tokenizer
 
@@ -47,6 +50,7 @@ def build_model(config: Config, tokenizer: Tokenizer) -> Any:
             model = AutoModelForCausalLM.from_config(
                 architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
             )
+        model.to("meta")  # torch.FloatTensor ignores the context, and leaves garbage that would pass for values
         if name and cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
             model.generation_config = GenerationConfig.from_pretrained(name)
         if config.train.activation_checkpointing:
@@ -71,10 +75,29 @@ def _freeze(model: Any, patterns: list[str]) -> None:
         raise InputError("model.freeze matches every parameter, so there is nothing to train.")
 
 
+@torch.no_grad()
+def _fill_from_the_constructor(model: Any, names: list[str]) -> None:
+    """A few models set some tensors nowhere else. This builds one again, with its larger parameters on `meta`."""
+    tensors = [operator.attrgetter(name)(model) for name in names]
+    largest = max((t.numel() for t in tensors if isinstance(t, nn.Parameter)), default=0)
+
+    def spare(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(parameter.to("meta")) if parameter.numel() > largest else None
+
+    with nn.modules.module.register_module_parameter_registration_hook(spare):
+        twin = type(model)(model.config)
+    for name, tensor in zip(names, tensors, strict=True):
+        tensor.copy_(operator.attrgetter(name)(twin))
+
+
 def place_model(model: Any, mesh: plait.Mesh, pretrained: str | None) -> None:
     """Each device initialises, and then reads, only its own shards."""
     try:
-        plait.parallelize(model, mesh, sequence_parallel=True)
+        try:
+            plait.parallelize(model, mesh, sequence_parallel=True)
+        except UninitialisedError as error:
+            _fill_from_the_constructor(model, error.names)
+            plait.parallelize(model, mesh, sequence_parallel=True)
         if pretrained is not None:
             plait.load_pretrained(model, pretrained)
     except ValueError as error:

@@ -20,17 +20,19 @@ def _shift_labels(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 def _try(model: Any, ids: list[int]) -> tuple[torch.Tensor, float]:
-    """The first position's logits, and the loss of a row whose only label is at that position."""
+    """The logits, and the loss of a row whose only label is its first."""
     row, labels = (
         torch.tensor([each], device=plait.device()) for each in (ids, ids[:1] + [IGNORED] * len(ids[1:]))
     )
     try:
         output = model(input_ids=row, labels=labels, use_cache=False)
-        return output.logits[0, 0].cpu(), output.loss.item()
+        return output.logits, output.loss.item()
     except (torch.OutOfMemoryError, torch.distributed.DistError):
         raise
     except Exception as error:  # models have no common class for theirs
-        raise InputError(f"the model fails on a row of {len(ids)} tokens. Check its settings. {error}") from None
+        raise InputError(
+            f"the model fails on a row of {len(ids)} tokens. Check its settings and train.seq_len. {error}"
+        ) from None
 
 
 @torch.no_grad()
@@ -39,10 +41,13 @@ def make_causal(model: Any, seq_len: int) -> None:
     tokens that it is to predict, is refused."""
     size, length = model.config.get_text_config().vocab_size, min(seq_len, _LENGTH)
     model.eval()
-    (logits, loss), (other, _) = (
-        _try(model, [size // 2, *[rest] * (length - 1)]) for rest in (size // 3, size - 1)
+    logits, other = (
+        _try(model, [size // 2, *[rest] * (length - 1)])[0].cpu()[0, 0] for rest in (size // 3, size - 1)
     )
+    loss = _try(model, [size // 2] * seq_len)[1]
     model.train()
+    if logits.isnan().any():
+        raise InputError("the model's logits are not numbers, before any training. Check its weights and settings.")
     if (logits - other).abs().max() > _LEAK * logits.abs().max():
         raise InputError(f"{type(model).__name__} attends to later tokens, so it would only learn to copy them.")
     if not math.isnan(loss):  # BART's kin take a label to belong to its own position
