@@ -9,7 +9,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build
 CXX_FILES = $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: build build-tests demo test lint format bench ops random-programs sanitize fuzz two-hosts kill-saves installs clean
+.PHONY: build build-tests demo chat-demo test lint format bench costs estimates clean
+.PHONY: ops random-programs sanitize fuzz two-hosts kill-saves installs
 
 $(BIN)/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,7 +26,6 @@ demo: build
 	$(BIN)/plait train examples/demo.toml
 
 # Fine-tunes SmolLM2-135M-Instruct on chat records, and checks the export in plain transformers.
-.PHONY: chat-demo
 chat-demo: build
 	$(BIN)/python examples/write_chats.py
 	$(BIN)/plait train examples/chat.toml
@@ -55,6 +55,13 @@ format: $(BIN)/.ready
 bench: $(BIN)/.ready
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+costs: build
+	$(BIN)/python benchmarks/costs.py
+
+estimates: build
+	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/automatic.py
 
 # The long forms of checks that `make test` runs a slice of.
 ops: build

@@ -1,14 +1,13 @@
 """Sets what `use_spmd(auto=True)` chooses against layouts made by hand, and times its choice for a large model."""
 
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 import plait
 from contenders import LAYOUTS
+from isolation import alone
 from plait import _C
 from plait.planning.hardware import PRESETS, cluster_of
 from run import race
@@ -45,8 +44,7 @@ def choose_for_8b() -> str:
 
 
 if __name__ == "__main__":
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        print(pool.submit(choose_for_8b).result(), flush=True)
+    print(alone(choose_for_8b), flush=True)
     for workload in sys.argv[1:] or ["small", "gpt2", "vit"]:
         seconds = race(workload, list(LAYOUTS), rounds=3)
         chosen, best = seconds.pop("auto"), min(seconds, key=seconds.__getitem__)

@@ -1,13 +1,11 @@
 """Measures what plait costs besides a warm step: the first step, compiling, changing shapes, and memory."""
 
 import dataclasses
-import multiprocessing
 import random
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import torch
 
 import plait
 from contenders import DEVICES
+from isolation import alone
 from workloads import LLAMAS, Llama
 
 MIB = 2**20
@@ -135,5 +134,4 @@ def _quietly(measure: Callable[[], str]) -> Any:
 if __name__ == "__main__":
     for measure in MEASURES:
         if measure.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-                print(pool.submit(_quietly, measure).result(), flush=True)
+            print(alone(_quietly, measure), flush=True)

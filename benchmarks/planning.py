@@ -5,35 +5,28 @@ import contextlib
 import functools
 import io
 import json
-import multiprocessing
 import resource
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils import checkpoint
 
 import plait
+from isolation import alone
 from plait import cli
 from plait.planning.dry_run import empty_model
 from plait.planning.forecast import Forecaster
 from plait.trainer.config import MeshSection, load_config
 from workloads import LLAMAS
 
-_T = TypeVar("_T")
 LLAMA_70B = Path(__file__).with_name("llama-70b.toml")
 # Hidden size, layers, heads and FFN size of Llama 3.1.
 SIZES = {"8B": (4096, 32, 32, 14336), "70B": (8192, 80, 64, 28672), "405B": (16384, 126, 128, 53248)}
 TORCHTITAN = {8: 5762, 128: 5605}
-
-
-def alone(function: Callable[..., _T], *arguments: Any) -> _T:
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def show(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

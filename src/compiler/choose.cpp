@@ -97,6 +97,17 @@ Graph with_frozen_weights(Graph graph) {
   return graph;
 }
 
+// A device that is ahead of its peers holds what they have yet to read. That is seldom more than two tensors.
+int64_t held_for_peers(const Graph& program) {
+  Shape sizes{0, 0};
+  for (const Node& node : program.nodes) {
+    if (ops::is_collective(*node.call) && !is_view(node))
+      sizes.push_back(local_bytes(program.values[node.operands[0]]));
+  }
+  std::ranges::partial_sort(sizes, sizes.begin() + 2, std::greater<>());
+  return sizes[0] + sizes[1];
+}
+
 class Search {
  public:
   Search(const Graph& graph, const std::vector<bool>& donated, std::vector<bool> trained,
@@ -202,7 +213,7 @@ class Search {
     const Cluster& cluster = options_.cluster;
     const Graph program = compile(annotated(candidate), target_for(cluster));
     const Estimate estimated = estimate(program, donated_, cluster);
-    int64_t bytes = estimated.most(&Estimate::OfStage::peak_bytes);
+    int64_t bytes = estimated.most(&Estimate::OfStage::peak_bytes) + held_for_peers(program);
     for (size_t i = 0; i < program.inputs.size(); ++i) {
       if (trained_[i] && !donated_[i]) bytes += kStateCopies * local_bytes(program.values[program.inputs[i]]);
     }
