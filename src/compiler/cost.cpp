@@ -145,8 +145,10 @@ double seconds_for(const Graph& program, const Node& node, const Cluster& cluste
   for (const ValueId id : node.operands) bytes += std::min(local_bytes(program.values[id]), most);
   const double flops = flops_of(program, node);
   const bool is_half = flops > 0 && element_bytes(program.type(node.operands[0]).dtype) == 2;
-  return cluster.kernel_latency + std::max(flops / (is_half ? cluster.half_flops : cluster.flops),
-                                           static_cast<double>(bytes) / cluster.memory_bandwidth);
+  const double arithmetic = flops / (is_half ? cluster.half_flops : cluster.flops);
+  const double traffic = static_cast<double>(bytes) / cluster.memory_bandwidth;
+  // A core packs a product's operands before it multiplies them. A GPU does both at once.
+  return cluster.kernel_latency + (cluster.has_gpus ? std::max(arithmetic, traffic) : arithmetic + traffic);
 }
 
 }  // namespace plait

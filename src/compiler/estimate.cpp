@@ -75,7 +75,9 @@ class Simulation {
     }
     if (out_.stages.empty()) out_.stages.emplace_back();
     std::ranges::sort(out_.stages, {}, [](const Estimate::OfStage& each) { return each.stage.index; });
-    clocks_.resize(out_.stages.size());
+    // CPU devices have no core to spare, so the time to record the step adds to theirs.
+    const int recorded = program.nodes.empty() ? 0 : std::ranges::max(program.nodes, {}, &Node::origin).origin + 1;
+    clocks_.resize(out_.stages.size(), {.kernels = cluster.has_gpus ? 0 : recorded * cluster.kernel_latency});
   }
 
   Estimate run() {

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import statistics
 import time
 from collections.abc import Callable
 
@@ -50,16 +51,23 @@ def _memory_bytes() -> int:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    """The least of several runs, since other programs can only slow one down."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < _SECONDS_EACH:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return statistics.median(times)
 
 
 _float_rate = functools.cache(_C.product_rate)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _seconds_an_op() -> float:
+    """With Python's and autograd's part, which takes its time from the same cores as the devices."""
+    leaf = torch.ones(16, device="cpu", requires_grad=True)
+    return _seconds(lambda: functools.reduce(torch.mul, [leaf] * 100).sum().backward()) / 100
 
 
 @functools.cache
@@ -67,11 +75,10 @@ def _measure() -> tuple[float, float, float, float]:
     """With all of PyTorch's threads. It draws no random numbers, and leaves the device alone."""
     # Far larger than a core's share of the caches.
     a, b = torch.ones(2, 2**24, dtype=torch.float32, device="cpu")
-    few = a[:16]
     square, result = torch.ones(2, 256, 256, dtype=torch.bfloat16, device="cpu")
     return (
         2 * 256**3 / _seconds(lambda: torch.mm(square, square, out=result)),
         3 * a.nbytes / _seconds(lambda: a.mul_(b)),
         a.nbytes / _seconds(lambda: a.copy_(b)),
-        _seconds(lambda: [few * few for _ in range(100)]) / 100,
+        _seconds_an_op(),
     )

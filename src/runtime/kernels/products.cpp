@@ -93,19 +93,20 @@ void grouped_mm(Frame& frame) {
 
 double product_rate(int threads) {
   constexpr int64_t kSize = 768;
-  constexpr std::chrono::milliseconds kDuration{60};
+  constexpr std::chrono::milliseconds kDuration{150};
   const auto measure = [&] {
     use_threads(threads);
     const at::Tensor square = at::ones({kSize, kSize}, at::kFloat);
     at::Tensor result = square.clone();
-    std::chrono::duration<double> least = std::chrono::hours(1);
+    std::vector<std::chrono::duration<double>> times;
     const auto first = std::chrono::steady_clock::now();
     for (auto start = first; start - first < kDuration; start = std::chrono::steady_clock::now()) {
       suits_own_product(square, square) ? own_product(square, square, result, false)
                                         : static_cast<void>(at::mm_out(result, square, square));
-      least = std::min<decltype(least)>(least, std::chrono::steady_clock::now() - start);
+      times.emplace_back(std::chrono::steady_clock::now() - start);
     }
-    return 2.0 * kSize * kSize * kSize / least.count();
+    std::ranges::sort(times);
+    return 2.0 * kSize * kSize * kSize / times[times.size() / 2].count();
   };
   return std::async(std::launch::async, measure).get();  // so that the caller keeps its own threads
 }

@@ -2,7 +2,8 @@
 
 namespace plait {
 
-// The FLOP/s of a large float32 product on a CPU device with that many threads, by the kernel that it would use.
+// The median FLOP/s of a large float32 product on a CPU device with that many threads, by the kernel that it would
+// use.
 double product_rate(int threads);
 
 }  // namespace plait
