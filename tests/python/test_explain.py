@@ -332,3 +332,15 @@ def test_bad_arguments_are_refused():
     with pytest.raises(RuntimeError, match="within itself"):
         plait.explain(plait.explain, print)
     assert_same(put(torch.ones(2)) + 1, torch.full((2,), 2.0))
+
+
+def test_a_gather_from_one_device_alone_is_counted():
+    x = put(torch.ones(1, 8), mesh := plait.make_mesh(x=4), ("x", None))
+
+    def gather():
+        return plait.mark_sharding(x.exp(), mesh, (None, None)), plait.mark_sharding(x.sin(), mesh, ("x", None))
+
+    report, kept = plait.explain(gather), gather()
+    plait.sync()
+    assert report.counts == plait.metrics()["collectives"] == {"all_gather": 1}
+    assert (report.bytes_received, plait.metrics()["bytes_received"]) == (kept[0].nbytes,) * 2
