@@ -14,14 +14,6 @@ namespace {
 // Device 0 has the first tile of every dimension, and none is larger.
 Shape largest_shard(const Value& value) { return local_shape(value.sharding, value.type.shape, 0); }
 
-// Its device has the most to receive in a gather.
-int64_t smallest_tile(const Tiling& tiling) {
-  int64_t size = 1;
-  for (const Factor& factor : tiling)
-    size *= tile_range(factor.size, tile_count(factor.axes), tile_count(factor.axes) - 1).size();
-  return size;
-}
-
 double elements(const Value& value) { return static_cast<double>(product(largest_shard(value))); }
 
 Traffic traffic_of_reshard(const Value& from, const Value& to, std::string kind) {
@@ -29,6 +21,7 @@ Traffic traffic_of_reshard(const Value& from, const Value& to, std::string kind)
   const int64_t parts = tile_count(traffic.axes);
   // The share of its target that a device has already.
   double own = traffic.kind == to_string(Collective::collective_permute) ? 0 : 1;
+  const Shape before = largest_shard(from);
   const Shape after = largest_shard(to);
   for (size_t d = 0; d < after.size(); ++d) {
     const Tiling& had = from.sharding.dims[d];
@@ -36,7 +29,9 @@ Traffic traffic_of_reshard(const Value& from, const Value& to, std::string kind)
     if (had.empty() || had == wanted || refines(wanted, had, from.type.shape[d])) continue;
     const bool grows = refines(had, wanted, from.type.shape[d]);
     traffic.axes = traffic.axes + without(axes_of(had), grows ? axes_of(wanted) + traffic.axes : traffic.axes);
-    own *= grows ? static_cast<double>(smallest_tile(had)) / static_cast<double>(std::max<int64_t>(after[d], 1))
+    // If device 0 has all of a short dimension, the others have none.
+    const int64_t held = before[d] < after[d] ? before[d] : 0;
+    own *= grows ? static_cast<double>(held) / static_cast<double>(std::max<int64_t>(after[d], 1))
                  : 1.0 / static_cast<double>(tile_count(axes_of(had)));
   }
   if (from.sharding.stage != to.sharding.stage) traffic.axes = traffic.axes + from.sharding.stage.axes;
