@@ -10,7 +10,8 @@ import torch
 
 
 def _is_record(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+    # The Dynamo of PyTorch 2.11 cannot trace `is_dataclass(None)`.
+    return value is not None and dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

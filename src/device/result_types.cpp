@@ -36,6 +36,8 @@ void widen_statistics(const std::string& family, Stack& returns) {
 std::optional<Stack> uncorrected_types(const c10::OperatorHandle& op, const OpTraits& traits,
                                        const NamedArguments& arguments) {
   if (std::optional<Stack> returns = types_by_formula(op, traits, arguments)) return returns;
+  // Its formula declines only what is empty or wrong, and some releases' Meta kernels let wrong calls through.
+  if (traits.family == "convolution") return std::nullopt;
   if (std::optional<Stack> returns = types_in_miniature(op, traits, arguments)) return returns;
   try {
     Stack returns = arguments.all();

@@ -34,5 +34,5 @@ from-a-wheel/bin/pip install --quiet "$wheel[train]"
 train_in from-a-wheel
 
 "${PYTHON:-python3}" -m venv from-git
-from-git/bin/pip install --quiet "plait[train] @ git+file://$work/clone"
+from-git/bin/pip install --quiet "plait[train] @ git+file://localhost$work/clone"
 train_in from-git

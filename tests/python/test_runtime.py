@@ -45,7 +45,7 @@ def test_a_bad_environment_is_named(variables):
 
 
 def draw_after_early_seed_and_backward(seed):
-    assert torch.accelerator.current_accelerator() is None
+    assert str(torch.accelerator.current_accelerator()) != "plait"
     torch.manual_seed(seed)
     torch.ones(2, requires_grad=True).sum().backward()
     plait.use_spmd(2)
