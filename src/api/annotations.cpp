@@ -56,6 +56,9 @@ Sharding leading_sharding(const at::Tensor& tensor, const Mesh& mesh, PartitionS
   return mesh.sharding(leading, tensor.sizes().vec(), "parallelize");
 }
 
+// Not the stand-ins of vmap and torch.func.grad.
+bool can_be_hinted(const at::Tensor& tensor) { return is_plait(tensor) && tensor.has_storage(); }
+
 PlacementPtr hint_for(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,
                       std::optional<int64_t> stage) {
   Placement placement{leading_sharding(tensor, mesh, leading), {}, /*open=*/true};
@@ -143,10 +146,10 @@ void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const Partition
 
 void hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading, std::optional<int64_t> stage,
           std::optional<int64_t> gradient_stage) {
-  if (is_per_device(tensor) || is_weight(tensor)) return;
+  if (!can_be_hinted(tensor) || is_per_device(tensor) || is_weight(tensor)) return;
   if (tensor.requires_grad()) {
     tensor.register_hook([placement = hint_for(tensor, mesh, leading, gradient_stage)](const at::Tensor& gradient) {
-      return gradient.defined() ? hinted_both_ways(gradient, placement) : gradient;
+      return can_be_hinted(gradient) ? hinted_both_ways(gradient, placement) : gradient;
     });
   }
   Recorder().hint(tensor, hint_for(tensor, mesh, leading, stage));
@@ -182,7 +185,7 @@ std::vector<bool> have_own_rows(const std::vector<Shape>& batch) {
 
 void shard_batch(const std::vector<at::Tensor>& batch, const Mesh& mesh, const PartitionSpec& leading) {
   std::vector<Shape> shapes;
-  for (const at::Tensor& tensor : batch) shapes.push_back(is_plait(tensor) ? tensor.sizes().vec() : Shape{});
+  for (const at::Tensor& tensor : batch) shapes.push_back(can_be_hinted(tensor) ? tensor.sizes().vec() : Shape{});
   const std::vector<bool> is_split = have_own_rows(shapes);
   for (size_t i = 0; i < batch.size(); ++i) {
     if (is_split[i]) shard_unless_annotated(batch[i], leading_sharding(batch[i], mesh, leading));

@@ -14,7 +14,8 @@ uint64_t next_stamp() {
 bool has_shared_part(const Entry& entry) {
   const auto is_split = [](const LazyPtr& value) {
     const PlacementPtr& placement = value->known_placement();
-    return value->per_device || value->invites_splitting || (placement && !placement->sharding.axes().empty());
+    return value->per_device || (value->invites_splitting && value->is_pending()) ||
+           (placement && !placement->sharding.axes().empty());
   };
   const auto is_shared = [&](const LazyPtr& value) {
     return is_split(value) || (value->is_pending() && value->shared);

@@ -10,8 +10,8 @@ namespace plait {
 
 class Cut final : public Execution::Undo {
  public:
-  // An op is shared if it depends on a tensor that is per-device or split, or with automatic sharding on a
-  // parameter. The others each process can run alone.
+  // An op is shared if it depends on a tensor that is per-device or split, or on one that automatic sharding
+  // may split. The others each process can run alone.
   enum class Scope : uint8_t { all, shared };
   using Lineages = std::unordered_set<uint64_t>;
 

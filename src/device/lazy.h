@@ -46,7 +46,9 @@ struct Lazy {
   bool parameter = false;
   bool from_parameter = false;
   bool per_device = false;
-  // With automatic sharding: a step that reads it may be split, whatever its own placement.
+  // It is made of parameters alone.
+  bool of_weights = false;
+  // With automatic sharding: data meets a weight in the op that makes it, so its step may be split.
   bool invites_splitting = false;
   // The tape's epoch at which its upload was last counted.
   uint64_t counted_in = 0;

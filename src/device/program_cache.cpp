@@ -37,13 +37,17 @@ std::string first_difference(const Graph& before, const Graph& now) {
 }  // namespace
 
 std::shared_ptr<const Executable> ProgramCache::get(const Cut& cut, bool by_all) {
-  if (const auto* known = programs_.find(cut.key())) return *known;
+  // One process alone must not be given a program that was split for all.
+  Key alone;
+  if (automatic_ && !by_all) (alone = cut.key()).push_back(-1);
+  const Key& key = alone.empty() ? cut.key() : alone;
+  if (const auto* known = programs_.find(key)) return *known;
   Graph graph = graph_of(cut, by_all);
   if (!warned_ && !graph.nodes.empty()) watch_for_recompiling(graph);
   auto executable = std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_);
   ++compiles;
   const size_t cost = (executable->steps.size() + 4) * (topology_.local_count + 1);
-  return programs_.insert(cut.key(), executable, std::min(cost, kMaxProgramCost));
+  return programs_.insert(key, executable, std::min(cost, kMaxProgramCost));
 }
 
 Graph ProgramCache::graph_of(const Cut& cut, bool by_all) const {

@@ -60,7 +60,12 @@ void Recorder::count_upload(Lazy& value) {
 const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalars) {
   bool from_parameter = false;
   bool per_device = false;
+  bool has_weight = false;
+  bool has_data = false;
   for (const LazyPtr& operand : operands) {
+    const bool is_weight = operand->parameter || operand->of_weights;
+    has_weight |= is_weight;
+    has_data |= !is_weight && operand->type->rank() > 0;
     operand->rethrow_if_failed();
     from_parameter |= operand->from_parameter || operand->parameter;
     per_device |= operand->per_device;
@@ -75,6 +80,8 @@ const Lazies& Recorder::append(RecipePtr recipe, Lazies operands, Scalars scalar
     result.placement = recipe->placement;
     result.parameter = recipe->parameter;
     result.from_parameter = from_parameter || recipe->parameter;
+    result.of_weights = has_weight && !has_data;
+    result.invites_splitting = has_weight && has_data && engine_.chooses_shardings_;
     result.per_device = recipe->per_device.value_or(per_device);
     if (recipe->keeps_elements) result.extremes = operands[0]->extremes;
   }
@@ -165,7 +172,6 @@ const LazyPtr& Recorder::read_whole(const at::Tensor& tensor) {
     content.value->from_parameter = true;
   }
   content.value->parameter |= cell.parameter;
-  content.value->invites_splitting |= cell.parameter && engine_.chooses_shardings_;
   if (content.annotation) content.value->annotated_at = content.annotated_at;
   return content.value;
 }

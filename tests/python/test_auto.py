@@ -107,6 +107,11 @@ def test_weights_that_were_computed_before_training_are_chosen_for_too():
 
 def with_and_without_annotations():
     assert choose_for((16, 64))[1] == (4, 1, 1)
+    bias = nn.Linear(4, 4).to("plait").bias
+    loss = (put(torch.ones(8, 4)) + bias).sum()
+    plait.sync()
+    if plait.process_index() == 0:
+        assert (loss / 8 - bias.sum()).item() == pytest.approx(4)
     keep_annotations()
 
 

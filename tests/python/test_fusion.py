@@ -107,3 +107,12 @@ def test_matrix_products_of_any_shape_and_layout(rows, depth, columns, transpose
     inputs[:2] = (t.mT.contiguous() if name in transposed else t for name, t in zip("ab", inputs, strict=False))
     for ours, theirs in zip(products(*map(put, inputs)), products(*inputs), strict=True):
         assert_same(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("odd", range(3))
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_a_product_of_mixed_dtypes_is_refused(odd, dtype):
+    operands = [torch.ones(16, 16, dtype=dtype if place == odd else None) for place in range(3)]
+    for product in torch.addmm, lambda c, a, b: c @ a @ b:
+        with pytest.raises(RuntimeError, match="dtype"):
+            product(*map(put, operands)).cpu()

@@ -145,6 +145,18 @@ def test_stages_are_balanced_by_size_and_each_has_a_layer(sizes, stages):
     assert stage_numbers(sizes, stages[-1] + 1) == stages
 
 
+def test_gradients_by_sample_and_in_batches():
+    def gradients(model, x):
+        leaf = x.clone().requires_grad_()
+        batched = torch.autograd.grad(model(leaf), leaf, x.expand(2, *x.shape), is_grads_batched=True)
+        return torch.vmap(torch.func.grad(lambda row: model(row).sum()))(x), *batched
+
+    reference, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), torch.randn(6, 4)
+    model = plait.parallelize(copy.deepcopy(reference), plait.make_mesh(pp=2, fsdp=2))
+    for ours, theirs in zip(gradients(model, put(x)), gradients(reference, x), strict=True):
+        assert_same(ours, theirs)
+
+
 def test_too_few_layers():
     with pytest.raises(ValueError, match="pp is 4, but the model has only 2 layers"):
         plait.parallelize(llama(2), plait.make_mesh(pp=4))

@@ -67,7 +67,7 @@ def test_the_default_dtype_is_that_of_the_call(called, run):
     def program(x):
         return (
             x / 3,
-            torch.div(x, x + 2, out=torch.empty(4, device=x.device)),
+            torch.sub(x + 2**60, x + 2**60 - 1, out=torch.empty(4, device=x.device)),
             torch.where(x > 1, 0.1, torch.ones(())),
         )
 

@@ -25,9 +25,9 @@ bool beats_mkl() {
 #endif
 }
 
-// Of matrices, or of batches of them.
+// Of float32 matrices, or of batches of them.
 bool suits_own_product(const at::Tensor& a, const at::Tensor& b) {
-  if (matrix_kernels() == nullptr || !a.is_cpu() || a.scalar_type() != at::kFloat) return false;
+  if (matrix_kernels() == nullptr || !a.is_cpu()) return false;
   // Packing a panel does not pay for a few rows or columns.
   const bool fills_tiles = a.size(-2) >= 12 && a.size(-1) > 0 && b.size(-1) >= 16;
   return fills_tiles && (a.numel() * b.size(-1) <= kSmallProduct || beats_mkl());
@@ -49,7 +49,8 @@ Kernel product_kernel(const Graph& program, const Node& node) {
   const Op op(program, node);
   const bool is_plain =
       adds ? op.number("beta", 0) == 1 && op.number("alpha", 0) == 1 : node.is("aten::mm") || node.is("aten::bmm");
-  if (!is_plain) return {};
+  const auto is_float = [&](ValueId id) { return program.type(id).dtype == DType::float32; };
+  if (!is_plain || !std::ranges::all_of(node.operands, is_float)) return {};
   return [adds, general = aten_kernel(node)](Frame& frame) {
     const at::Tensor& a = frame.operands[adds ? 1 : 0];
     const at::Tensor& b = frame.operands[adds ? 2 : 1];
