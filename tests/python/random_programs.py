@@ -112,6 +112,8 @@ class Program:
         seen = offsets.as_strided(target.shape, target.stride(), target.storage_offset())
         if seen.unique().numel() != target.numel():
             return  # the result of writing through an overlap is not defined
+        # Until its grad_fn is read, PyTorch takes a view for a leaf if its base got a gradient after it was made.
+        assert (pair[0].grad_fn is None) == (pair[1].grad_fn is None)
         writes = ["x.add_(y.clone())", "x.copy_(y.clone())", "x.fill_(1.5)", "x.zero_()", "x.mul_(0.5)", "x.neg_()"]
         self.apply(self.rng.choice(writes), pair, self.like(target.shape), keep=False)
 
