@@ -66,7 +66,8 @@ def parallelize(
 
     stage_count = mesh["pp"].size() if "pp" in mesh and "pp" not in planned else 1
     splits_norms = sequence_parallel and "tp" in mesh and mesh["tp"].size() > 1
-    layers = _layers.stages_of_layers(_layers.find_layers(model), stage_count) if stage_count > 1 else {}
+    hinted = _layers.find_layers(model) if stage_count > 1 or splits_norms else []
+    layers = _layers.stages_of_layers(hinted, stage_count) if stage_count > 1 else {}
 
     def annotate() -> None:
         # Parameters that were on `meta` have been replaced by now.
@@ -82,7 +83,6 @@ def parallelize(
     if batch or sequence:
         model.register_forward_pre_hook(_ShardInputs(Hint(mesh, [batch, sequence])), with_kwargs=True)
     between: list[list[Axis]] = [batch, [*sequence, "tp"]] if splits_norms else []
-    hinted = _layers.find_layers(model) if layers or splits_norms else []
     for stage, run in itertools.groupby(hinted, layers.get):
         _layers.hint_layers(list(run), Hint(mesh, between, stage))
     return model

@@ -14,6 +14,8 @@ from rich.text import Text
 
 from plait import _C, _arguments, runtime
 
+_SCALE, _MIN_WIDTH, _MAX_WIDTH = 1.0, 9, 80
+
 
 def visualize_tensor_sharding(t: torch.Tensor, **options: Any) -> RenderableType:
     """Prints and returns a picture of a tensor's sharding. Uneven tiles show their index ranges.
@@ -27,9 +29,9 @@ def visualize_tensor_sharding(t: torch.Tensor, **options: Any) -> RenderableType
 def visualize_sharding(
     text: str,
     use_color: bool = True,
-    scale: float = 1.0,
-    min_width: int = 9,
-    max_width: int = 80,
+    scale: float = _SCALE,
+    min_width: int = _MIN_WIDTH,
+    max_width: int = _MAX_WIDTH,
     *,
     devices_per_host: int | None = None,
 ) -> RenderableType:
@@ -60,9 +62,9 @@ class _Stack(Group, JupyterMixin):
 def _show(
     lay_out: Callable[[_C.PictureOptions], list[str | _C.PictureTable]],
     use_color: bool = True,
-    scale: float = 1.0,
-    min_width: int = 9,
-    max_width: int = 80,
+    scale: float = _SCALE,
+    min_width: int = _MIN_WIDTH,
+    max_width: int = _MAX_WIDTH,
     devices_per_host: int | None = None,
 ) -> RenderableType:
     layout = _C.PictureOptions(

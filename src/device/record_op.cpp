@@ -92,8 +92,8 @@ bool promote_integers(const OpTraits& traits, const Recipe& recipe, c10::IValue*
     return false;
   c10::SmallVector<size_t, 4> integers;
   for (size_t i = 0; i < traits.arguments.size(); ++i) {
-    // A float among them, or as `out`, has decided the result's dtype.
     if (!arguments[i].isTensor() || !is_plait(arguments[i].toTensor())) continue;
+    // A float among them, or as `out`, has decided the result's dtype.
     if (!at::isIntegralType(arguments[i].toTensor().scalar_type(), /*includeBool=*/true)) return false;
     if (recipe.call->arguments[i].name != "condition") integers.push_back(i);
   }

@@ -26,9 +26,11 @@ def turn_on(memory_cap: int | None) -> None:
 
 def leave_open(t: torch.Tensor) -> torch.Tensor:
     """What is whole on the devices would stay so. On the host, it is split as the step that uses it chooses."""
+    if _memory_cap is None:
+        return t
     sharding = _C.sharding_of(t)
     is_whole = sharding is not None and sharding.hlo(_C.device_count()) == "{replicated}"
-    return t.cpu().to(t.device) if _memory_cap is not None and is_whole else t
+    return t.cpu().to(t.device) if is_whole else t
 
 
 def use_mesh(mesh: _C.Mesh | None) -> None:

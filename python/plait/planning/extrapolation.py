@@ -76,7 +76,8 @@ class Extrapolation:
     def __init__(self, samples: dict[tuple[int, int], Sample], layers: int, stages: int, microbatches: int) -> None:
         self._samples, self._microbatches = samples, microbatches
         (self._few, _), (self._more, self._most_parts) = min(samples), max(samples)
-        self._shares = [stage_numbers([1] * layers, stages).count(stage) for stage in range(stages)]
+        numbers = stage_numbers([1] * layers, stages)
+        self._shares = [numbers.count(stage) for stage in range(stages)]
 
     def seconds(self, crossing: Crossing) -> float:
         """One microbatch passes through all the stages, and the others wait for the slowest."""

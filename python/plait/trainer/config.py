@@ -202,9 +202,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         return path.parent / os.path.expanduser(name)
 
     def matches(pattern: str) -> list[str]:
+        if beside(pattern).exists():
+            return [str(beside(pattern))]
         found = glob.glob(os.path.expanduser(pattern), root_dir=path.parent, recursive=True)
-        is_literal = beside(pattern).exists() or not found
-        return [str(beside(pattern))] if is_literal else [str(path.parent / name) for name in sorted(found)]
+        return [str(path.parent / name) for name in sorted(found)] or [str(beside(pattern))]
 
     config.data.files = [name for pattern in config.data.files for name in matches(pattern)]
     config.data.validation_files = [name for pattern in config.data.validation_files for name in matches(pattern)]
