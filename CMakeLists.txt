@@ -50,8 +50,8 @@ if(PLAIT_WITH_TORCH)
   target_compile_options(plait_runtime PUBLIC $<BUILD_INTERFACE:${OpenMP_CXX_FLAGS}>)
   target_link_libraries(plait_runtime PUBLIC plait_compiler plait::torch Threads::Threads ${OpenMP_CXX_FLAGS})
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-    set_property(SOURCE src/runtime/vector/avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
-    set_property(SOURCE src/runtime/vector/avx512.cpp
+    set_property(SOURCE src/runtime/cpu/vector/avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
+    set_property(SOURCE src/runtime/cpu/vector/avx512.cpp
       PROPERTY COMPILE_OPTIONS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
 
@@ -61,7 +61,7 @@ if(PLAIT_WITH_TORCH)
   # PyTorch's headers take longer to read than most of these files take to compile.
   target_precompile_headers(plait_runtime PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>)
   target_precompile_headers(plait_device REUSE_FROM plait_runtime)
-  file(GLOB vector_sources src/runtime/vector/*.cpp)
+  file(GLOB vector_sources src/runtime/cpu/vector/*.cpp)
   set_property(SOURCE ${vector_sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endif()
 

@@ -13,7 +13,7 @@ install(EXPORT plait_compiler NAMESPACE plait:: DESTINATION ${package_folder})
 # The headers of the layers without PyTorch go under plait/, where they cannot clash with a user's own.
 install(CODE "set(sources [[${PROJECT_SOURCE_DIR}/src]])")
 install(CODE [[
-  file(GLOB headers RELATIVE ${sources} ${sources}/base/*.h ${sources}/sharding/*.h ${sources}/ir/*.h ${sources}/compiler/*.h)
+  file(GLOB_RECURSE headers RELATIVE ${sources} ${sources}/base/*.h ${sources}/sharding/*.h ${sources}/ir/*.h ${sources}/compiler/*.h)
   foreach(header ${headers})
     file(READ ${sources}/${header} text)
     string(REPLACE "#include \"" "#include \"plait/" text "${text}")

@@ -1,4 +1,4 @@
-// Partitions a matrix product for 512 devices that are not there. It links no PyTorch.
+// Partitions a matmul for 512 devices that are not there. It links no PyTorch.
 #include <plait/compiler/compile.h>
 #include <plait/sharding/mesh.h>
 

@@ -5,7 +5,7 @@
 #include "api/linear_op.h"
 #include "api/placement.h"
 #include "base/message.h"
-#include "device/recorder.h"
+#include "device/record/recorder.h"
 #include "plait/fsdp.h"
 #include "plait/per_device.h"
 

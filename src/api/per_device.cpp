@@ -6,8 +6,8 @@
 #include "api/linear_op.h"
 #include "api/placement.h"
 #include "base/message.h"
-#include "compiler/reshard.h"
-#include "device/recorder.h"
+#include "compiler/spmd/reshard.h"
+#include "device/record/recorder.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -17,12 +17,12 @@ namespace {
 at::Tensor per_device_op(Recorder& recorder, LazyPtr operand, const Call& call, const Shape& shape,
                          const Key& details) {
   const TensorType type{shape, operand->type->dtype};
-  const RecipePtr recipe =
-      recorder.recipes().own(call.op.c_str(), {operand->type.get()}, type, details, [&](Recipe& made) {
+  const SignaturePtr signature =
+      recorder.signatures().own(call.op.c_str(), {operand->type.get()}, type, details, [&](Signature& made) {
         made.per_device = true;
         return call;
       });
-  return new_tensor(recipe->results[0], recorder.apply(recipe, {std::move(operand)}));
+  return new_tensor(signature->results[0], recorder.apply(signature, {std::move(operand)}));
 }
 
 Axes omitted_axes(const Placement& placement) {
@@ -52,19 +52,19 @@ at::Tensor put_together(const at::Tensor& tensor, const Placement& placement, co
                         bool sums_replicas) {
   const auto forward = [&](const at::Tensor& input) {
     auto made = std::make_shared<Placement>(placement);
-    if (sums_replicas) made->sharding.pending = omitted_axes(placement);
+    if (sums_replicas) made->sharding.partial = omitted_axes(placement);
     made->open = sums_replicas;
     Key details;
     append_key(details, *made);
     Recorder recorder;
     const TensorType local = type_of(input);
-    const RecipePtr recipe =
-        recorder.recipes().own(ops::kFromPerDevice, {&local}, {shape, local.dtype}, details, [&](Recipe& r) {
+    const SignaturePtr signature =
+        recorder.signatures().own(ops::kFromPerDevice, {&local}, {shape, local.dtype}, details, [&](Signature& r) {
           r.placement = made;
           r.per_device = false;
           return ops::unary(ops::kFromPerDevice);
         });
-    at::Tensor result = new_tensor(recipe->results[0], recorder.apply(recipe, {recorder.read(input)}));
+    at::Tensor result = new_tensor(signature->results[0], recorder.apply(signature, {recorder.read(input)}));
     if (!sums_replicas) recorder.annotate(result, made, /*parameter=*/false);
     return result;
   };
@@ -285,12 +285,12 @@ at::Tensor axis_index(const Mesh& mesh, const AxisList& axes) {
   Shape values = iota(global_runtime_device_count());
   for (int64_t& value : values) value = tile_index(digits, value);
   Recorder recorder;
-  const RecipePtr recipe =
-      recorder.recipes().own(ops::kDeviceConstant, {}, {{}, DType::int64}, values, [&](Recipe& made) {
+  const SignaturePtr signature =
+      recorder.signatures().own(ops::kDeviceConstant, {}, {{}, DType::int64}, values, [&](Signature& made) {
         made.per_device = true;
         return Call{ops::kDeviceConstant, {{"values", values}}};
       });
-  return new_tensor(recipe->results[0], recorder.apply(recipe, {}));
+  return new_tensor(signature->results[0], recorder.apply(signature, {}));
 }
 
 }  // namespace plait

@@ -1,17 +1,17 @@
 #include "api/planning.h"
 
-#include "device/recorder.h"
+#include "device/record/recorder.h"
 
 namespace plait {
 
-void begin_rehearsal() { Engine::get().begin_rehearsal(); }
+void begin_dry_run() { Engine::get().begin_dry_run(); }
 void enter_module(const std::string& name) { Engine::get().enter_module(name); }
-std::vector<RehearsedProgram> end_rehearsal() { return Engine::get().end_rehearsal(); }
+std::vector<PlannedProgram> end_dry_run() { return Engine::get().end_dry_run(); }
 
-std::vector<const Value*> inputs_for(const RehearsedProgram& rehearsed, const std::vector<at::Tensor>& tensors) {
+std::vector<const Value*> inputs_for(const PlannedProgram& planned, const std::vector<at::Tensor>& tensors) {
   std::unordered_map<const Lazy*, const Value*> inputs;
-  for (size_t i = 0; i < rehearsed.inputs.size(); ++i)
-    inputs[rehearsed.inputs[i].get()] = &rehearsed.program.values[rehearsed.program.inputs[i]];
+  for (size_t i = 0; i < planned.inputs.size(); ++i)
+    inputs[planned.inputs[i].get()] = &planned.program.values[planned.program.inputs[i]];
   std::vector<const Value*> found;
   const Recorder lock;
   for (const at::Tensor& tensor : tensors)
@@ -19,17 +19,17 @@ std::vector<const Value*> inputs_for(const RehearsedProgram& rehearsed, const st
   return found;
 }
 
-int64_t resident_bytes(const RehearsedProgram& rehearsed) {
+int64_t resident_bytes(const PlannedProgram& planned) {
   int64_t bytes = 0;
-  for (size_t i = 0; i < rehearsed.inputs.size(); ++i) {
-    const Value& input = rehearsed.program.values[rehearsed.program.inputs[i]];
-    if (rehearsed.inputs[i]->buffer && input.sharding.stage.has(0)) bytes += local_bytes(input);
+  for (size_t i = 0; i < planned.inputs.size(); ++i) {
+    const Value& input = planned.program.values[planned.program.inputs[i]];
+    if (planned.inputs[i]->buffer && input.sharding.stage.has(0)) bytes += local_bytes(input);
   }
   return bytes;
 }
 
-void begin_trace() { Engine::get().exchange_trace(std::make_shared<Trace>()); }
-std::shared_ptr<Trace> end_trace() { return Engine::get().exchange_trace(nullptr); }
+void begin_trace() { Engine::get().exchange_profile(std::make_shared<Profile>()); }
+std::shared_ptr<Profile> end_trace() { return Engine::get().exchange_profile(nullptr); }
 
 void use_automatic_sharding(const Mesh& mesh, const Cluster& cluster) {
   AutoSharding options{{}, cluster};

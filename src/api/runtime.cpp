@@ -10,8 +10,8 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/message.h"
-#include "device/backend.h"
-#include "device/generator.h"
+#include "device/torch/generator.h"
+#include "device/torch/registration.h"
 #include "runtime/threads.h"
 
 namespace plait {
@@ -122,7 +122,7 @@ bool use_spmd(std::optional<int64_t> devices, const Connect& connect) {
     const PoliteThreads polite;
     Engine::start(places, join_peers(places, connect));
   }
-  register_backend();
+  register_device();
   return true;
 }
 

@@ -1,7 +1,7 @@
 // What the Python package and this layer need of the runtime, beyond plait/runtime.h.
 #pragma once
 
-#include "device/engine.h"
+#include "device/launch/engine.h"
 #include "plait/runtime.h"
 
 namespace plait {

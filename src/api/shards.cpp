@@ -6,9 +6,9 @@
 #include "api/runtime.h"
 #include "base/message.h"
 #include "compiler/compile.h"
-#include "device/lineage.h"
-#include "device/recorder.h"
-#include "device/transfer.h"
+#include "device/record/fingerprint.h"
+#include "device/record/recorder.h"
+#include "device/torch/transfer.h"
 #include "runtime/pieces.h"
 #include "sharding/hlo.h"
 
@@ -21,8 +21,8 @@ Sharding sharding_of_view(const TensorType& base, const PlacementPtr& placement,
   ValueId value = graph.add_input({base, std::make_shared<Placement>(placement->sharding)});
   for (const Chain* chain : {&plan.open, &plan.take, &plan.present}) {
     for (const Link& link : *chain) {
-      const ValueId result = graph.add_value({link.recipe->results[0]->type});
-      graph.nodes.push_back({link.recipe->call, {value}, {result}});
+      const ValueId result = graph.add_value({link.signature->results[0]->type});
+      graph.nodes.push_back({link.signature->call, {value}, {result}});
       value = result;
     }
   }
@@ -53,8 +53,9 @@ at::Tensor tensor_of_shards(const TensorType& type, const PlacementPtr& placemen
   const LayoutPtr layout = contiguous_layout(type);
   auto value = std::make_shared<Lazy>(type_of(layout));
   if (devices.process_count > 1) {
-    // The lineage of a replicated tensor covers its data. The replicas of a split one are compared shard by shard.
-    if (placement->sharding.is_replicated()) value->lineage = hash_of(shards[0]);
+    // The fingerprint of a replicated tensor covers its data. The replicas of a split one are compared shard by
+    // shard.
+    if (placement->sharding.is_replicated()) value->fingerprint = hash_of(shards[0]);
     for (size_t i = 0; !placement->sharding.is_replicated() && i < shards.size(); ++i)
       buffer->shard_hashes.push_back(shards[i].defined() ? static_cast<int64_t>(hash_of(shards[i])) : 0);
   }

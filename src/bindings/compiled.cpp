@@ -3,7 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
-#include "device/capture.h"
+#include "device/record/capture.h"
 
 namespace plait {
 namespace {

@@ -1,11 +1,11 @@
-// Rehearsals, estimates and traces, as the dicts and tuples that python/plait/planning reads.
+// Dry runs, estimates and traces, as the dicts and tuples that python/plait/planning reads.
 #include "api/planning.h"
 
 #include "bindings/bindings.h"
 #include "bindings/released.h"
-#include "compiler/blame.h"
-#include "compiler/estimate.h"
-#include "runtime/kernels/products.h"
+#include "compiler/analysis/blame.h"
+#include "compiler/analysis/estimate.h"
+#include "runtime/cpu/matmul.h"
 
 namespace plait {
 namespace {
@@ -35,12 +35,12 @@ py::list stages_of(const Estimate& estimated) {
   return stages;
 }
 
-py::dict estimate_program(const RehearsedProgram& rehearsed, const Cluster& cluster,
-                          const std::vector<Mesh>& meshes, bool with_events) {
-  const Graph program = with_every_line(finish(rehearsed.program, target_for(cluster)));
-  const Estimate estimated = estimate(program, rehearsed.donated, cluster);
+py::dict estimate_program(const PlannedProgram& planned, const Cluster& cluster, const std::vector<Mesh>& meshes,
+                          bool with_events) {
+  const Graph program = with_every_line(finish(planned.program, target_for(cluster)));
+  const Estimate estimated = estimate(program, planned.donated, cluster);
   py::list events;
-  Blame blame(rehearsed.program);
+  Blame blame(planned.program);
   for (size_t e = 0; with_events && e < estimated.events.size(); ++e) {
     const Estimate::Event& event = estimated.events[e];
     const Node& node = program.nodes[event.node];
@@ -65,19 +65,18 @@ py::dict estimate_program(const RehearsedProgram& rehearsed, const Cluster& clus
                   "stages"_a = stages_of(estimated), "events"_a = events);
 }
 
-py::list needless(const RehearsedProgram& rehearsed, const Cluster& cluster) {
+py::list needless(const PlannedProgram& planned, const Cluster& cluster) {
   py::list lines;
-  for (const NeedlessAnnotation& found :
-       released(needless_annotations)(rehearsed.recorded, rehearsed.donated, cluster))
+  for (const NeedlessAnnotation& found : released(needless_annotations)(planned.recorded, planned.donated, cluster))
     lines.append(py::dict("line"_a = to_string(found.line), "bytes_saved"_a = found.bytes_saved));
   return lines;
 }
 
 // By tensor; None for one whose present value the program does not read.
-py::list inputs_of(const RehearsedProgram& rehearsed, const std::vector<at::Tensor>& tensors,
+py::list inputs_of(const PlannedProgram& planned, const std::vector<at::Tensor>& tensors,
                    const std::vector<Mesh>& meshes) {
   py::list found;
-  for (const Value* each : released(inputs_for)(rehearsed, tensors)) {
+  for (const Value* each : released(inputs_for)(planned, tensors)) {
     if (each == nullptr) {
       found.append(py::none());
       continue;
@@ -94,12 +93,12 @@ py::list inputs_of(const RehearsedProgram& rehearsed, const std::vector<at::Tens
 }
 
 py::tuple events_of_trace() {
-  const std::shared_ptr<Trace> trace = released(end_trace)();
+  const std::shared_ptr<Profile> trace = released(end_trace)();
   const auto microseconds = [](auto duration) {
     return std::chrono::duration<double, std::micro>(duration).count();
   };
   py::list events;
-  for (const TraceEvent& event : trace->events) {
+  for (const ProfileEvent& event : trace->events) {
     events.append(py::make_tuple(event.name, event.is_collective, to_string(event.location), event.device,
                                  microseconds(event.start.time_since_epoch()),
                                  microseconds(event.end - event.start)));
@@ -116,15 +115,15 @@ void bind_planning(py::module_& module) {
            py::kw_only(), "devices"_a, "devices_per_host"_a, "memory_bytes"_a, "flops"_a, "half_flops"_a,
            "memory_bandwidth"_a, "link_bandwidth"_a, "network_bandwidth"_a, "kernel_latency"_a, "link_latency"_a,
            "network_latency"_a, "has_gpus"_a);
-  py::class_<RehearsedProgram>(module, "Program")
+  py::class_<PlannedProgram>(module, "Program")
       .def("estimate", estimate_program)
       .def("needless_annotations", needless)
       .def("inputs_of", inputs_of)
       .def("resident_bytes", resident_bytes);
-  module.def("begin_rehearsal", released(begin_rehearsal));
-  module.def("end_rehearsal", released(end_rehearsal));
+  module.def("begin_dry_run", released(begin_dry_run));
+  module.def("end_dry_run", released(end_dry_run));
   module.def("enter_module", released(enter_module));
-  module.def("product_rate", released(product_rate));
+  module.def("matmul_rate", released(matmul_rate));
   module.def("begin_trace", released(begin_trace));
   module.def("end_trace", events_of_trace);
   module.def("choose_shardings", released(use_automatic_sharding));

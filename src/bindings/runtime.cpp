@@ -7,7 +7,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/released.h"
-#include "device/generator.h"
+#include "device/torch/generator.h"
 #include "runtime/threads.h"
 
 namespace py = pybind11;

@@ -3,14 +3,14 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "compiler/decompose.h"
-#include "compiler/fuse.h"
-#include "compiler/overlap.h"
-#include "compiler/partition.h"
-#include "compiler/pipeline.h"
-#include "compiler/shared_work.h"
-#include "compiler/simplify.h"
-#include "compiler/stages.h"
+#include "compiler/lower/fuse.h"
+#include "compiler/lower/overlap.h"
+#include "compiler/lower/pipeline.h"
+#include "compiler/lower/shared_work.h"
+#include "compiler/spmd/decompose.h"
+#include "compiler/spmd/partition.h"
+#include "compiler/spmd/simplify.h"
+#include "compiler/spmd/stages.h"
 
 namespace plait {
 namespace {
@@ -30,13 +30,13 @@ Target Target::of(int64_t devices_per_process, bool several_processes, bool has_
 
 Graph distribute(Graph graph) {
   graph = simplify(checked("recorded", std::move(graph)));
-  Layouts layouts = propagate(graph);
+  ShardingAssignment assignment = propagate(graph);
   // A decomposition changes what propagates, and may hold ops that need decomposing in their turn.
-  while (std::optional<Graph> simpler = decompose(graph, layouts)) {
+  while (std::optional<Graph> simpler = decompose(graph, assignment)) {
     graph = checked("decomposed", simplify(std::move(*simpler)));
-    layouts = propagate(graph);
+    assignment = propagate(graph);
   }
-  Graph program = checked("partitioned", partition(graph, layouts));
+  Graph program = checked("partitioned", partition(graph, assignment));
   if (!has_stages(graph)) return program;
   return checked("pipelined", interleave_microbatches(place_on_stages(program, graph)));
 }
@@ -44,7 +44,7 @@ Graph distribute(Graph graph) {
 Graph finish(Graph program, const Target& target) {
   program = delay_reductions(std::move(program), target.bucket_bytes);
   if (target.fuses) program = fuse(std::move(program));
-  return checked("optimised", share_replicated_products(std::move(program), target.shared_memory));
+  return checked("optimised", share_replicated_matmuls(std::move(program), target.shared_memory));
 }
 
 }  // namespace plait

@@ -45,7 +45,7 @@ std::vector<bool> weight_flags(const Graph& graph) {
   return flags;
 }
 
-std::vector<bool> learnt_flags(const Graph& graph) {
+std::vector<bool> depends_on_parameters(const Graph& graph) {
   std::vector<bool> flags = weight_flags(graph);
   for (const Node& node : graph.nodes) {
     if (std::ranges::none_of(node.operands, [&](ValueId id) -> bool { return flags[id]; })) continue;

@@ -82,7 +82,7 @@ std::vector<bool> output_flags(const Graph& graph);
 // For each value, whether it is a parameter, or is made of parameters alone.
 std::vector<bool> weight_flags(const Graph& graph);
 // The same, for whether it depends on any.
-std::vector<bool> learnt_flags(const Graph& graph);
+std::vector<bool> depends_on_parameters(const Graph& graph);
 
 // The devices that run a node of a partitioned program.
 const Stage& stage_of(const Graph& program, const Node& node);

@@ -39,7 +39,7 @@ inline constexpr const char* kReshard = "plait::reshard";
 // (self, kind, dim): each device takes the shard of the one before it along that dimension, round a ring.
 inline constexpr const char* kRotate = "plait::rotate";
 // (key, value) and (self): a ring's block, and back. Then (query, block, step, dealt, is_causal, scale, ...) for
-// each step. See compiler/rules/ring.cpp.
+// each step. See compiler/ops/ring.cpp.
 inline constexpr const char* kPackBlock = "plait::pack_block";
 inline constexpr const char* kUnpackBlock = "plait::unpack_block";
 inline constexpr const char* kRingAttention = "plait::ring_attention";

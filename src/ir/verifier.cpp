@@ -10,7 +10,7 @@ void verify_sharding(const Sharding& sharding, const TensorType& type) {
   PLAIT_ASSERT(independent(sharding.axes()), context());
   for (size_t d = 0; d < type.shape.size(); ++d) {
     int64_t size = 1;
-    for (const Factor& factor : sharding.dims[d]) size *= factor.size;
+    for (const SubDim& sub_dim : sharding.dims[d]) size *= sub_dim.size;
     PLAIT_ASSERT(sharding.dims[d].empty() || size == type.shape[d], context());
   }
 }
@@ -51,7 +51,7 @@ void verify(const Graph& graph) {
   }
   for (const ValueId output : graph.outputs) {
     use(output);
-    PLAIT_ASSERT(graph.values[output].sharding.pending.empty(), "output %", output);
+    PLAIT_ASSERT(graph.values[output].sharding.partial.empty(), "output %", output);
   }
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "compiler/overlap.h"
-#include "compiler/reshard.h"
+#include "compiler/lower/overlap.h"
+#include "compiler/spmd/reshard.h"
 #include "ir/ops.h"
 
 namespace plait {

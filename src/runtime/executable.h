@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/exchange_plan.h"
+#include "runtime/comm/exchange_plan.h"
 #include "runtime/kernel.h"
 
 namespace plait {

@@ -71,7 +71,7 @@ bool Execution::run(int64_t device, Streams& streams) {
     streams.drain();
     if (reach().links != nullptr) reach().peers->throw_if_broken();
   });
-  if (trace) trace->add(run.events);
+  if (profile) profile->add(run.events);
   return called && finished;
 }
 
@@ -155,7 +155,7 @@ void Execution::run_steps(Run& run) {
     }
     if (executable_->steps[n].flushes) reach().peers->flush();
     try {
-      trace ? trace_step(n, run) : run_step(n, run);
+      profile ? profile_step(n, run) : run_step(n, run);
     } catch (const std::exception&) {
       if (reach().peers == nullptr || n >= commit_point_ || executable_->steps[n].exchange) throw;
       note_failure(run.origin);
@@ -170,7 +170,7 @@ void Execution::run_steps(Run& run) {
   }
 }
 
-void Execution::trace_step(size_t index, Run& run) {
+void Execution::profile_step(size_t index, Run& run) {
   const auto start = std::chrono::steady_clock::now();
   run_step(index, run);
   const Node& node = executable_->program.nodes[index];

@@ -6,9 +6,9 @@
 #include <optional>
 
 #include "runtime/buffer.h"
+#include "runtime/comm/transport.h"
 #include "runtime/executable.h"
-#include "runtime/trace.h"
-#include "runtime/transport.h"
+#include "runtime/profile.h"
 
 namespace plait {
 
@@ -53,7 +53,7 @@ class Execution {
   // By recorded op. A program is shared by the graphs that differ only in where they were recorded.
   std::vector<Location> locations;
   // May be null.
-  std::shared_ptr<Trace> trace;
+  std::shared_ptr<Profile> profile;
   // The earliest that any device met.
   std::optional<Failure> failure;
 
@@ -67,12 +67,12 @@ class Execution {
     // A kernel has failed. The device goes on with zeros, so that other processes are not left waiting.
     bool idle = false;
     at::Tensor nothing{};
-    std::vector<TraceEvent> events{};
+    std::vector<ProfileEvent> events{};
   };
 
   void run_steps(Run& run);
   void run_step(size_t index, Run& run);
-  void trace_step(size_t index, Run& run);
+  void profile_step(size_t index, Run& run);
   Location line_of(int origin) const;
   const at::Tensor& source_of(const Node& exchange, Run& run) const;
   void commit(int64_t device);

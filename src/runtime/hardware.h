@@ -1,7 +1,7 @@
 // Where this process's devices are, and their memory.
 #pragma once
 
-#include "runtime/memory_pool.h"
+#include "runtime/cpu/memory_pool.h"
 #include "runtime/streams.h"
 
 namespace plait {

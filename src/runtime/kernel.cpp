@@ -44,7 +44,7 @@ Kernel make_kernel(const Graph& program, const Node& node, bool for_gpu) {
   static const KernelTable table = [] {
     KernelTable all;
     for (const auto add : {add_view_kernels, add_factory_kernels, add_fused_kernels, add_random_kernels,
-                           add_vocabulary_kernels, add_product_kernels, add_attention_kernels, add_ring_kernels}) {
+                           add_vocabulary_kernels, add_matmul_kernels, add_attention_kernels, add_ring_kernels}) {
       add(all);
     }
     return all;

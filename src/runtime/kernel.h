@@ -8,7 +8,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "compiler/op.h"
+#include "compiler/ops/op.h"
 #include "runtime/dtype.h"
 
 namespace plait {
@@ -63,7 +63,7 @@ void add_factory_kernels(KernelTable& table);
 void add_fused_kernels(KernelTable& table);
 void add_random_kernels(KernelTable& table);
 void add_vocabulary_kernels(KernelTable& table);
-void add_product_kernels(KernelTable& table);
+void add_matmul_kernels(KernelTable& table);
 void add_attention_kernels(KernelTable& table);
 void add_ring_kernels(KernelTable& table);
 void random_on_gpu(Frame& frame, const std::string& distribution);

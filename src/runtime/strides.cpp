@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "runtime/vector/loops.h"
+#include "runtime/cpu/vector/loops.h"
 
 namespace plait {
 namespace {

@@ -75,7 +75,7 @@ std::vector<Piece> reshard_pieces(const Shape& shape, const Sharding& from, cons
   }
   if (product(counts) == 0) return {};
 
-  const Axes reduced = without(from.pending, to.pending);
+  const Axes reduced = without(from.partial, to.partial);
   std::vector<Piece> pieces;
   Shape index(rank);
   do {

@@ -26,7 +26,7 @@ struct Piece {
   int64_t elements() const;
 };
 
-// The pieces that fill `device`'s shard of `to`. What is pending in `from` but not in `to` is reduced.
+// The pieces that fill `device`'s shard of `to`. What is partial in `from` but not in `to` is reduced.
 // Of a tile's replicas, the one read is the device itself or the one that differs from it least.
 std::vector<Piece> reshard_pieces(const Shape& shape, const Sharding& from, const Sharding& to, int64_t device);
 

@@ -26,7 +26,7 @@ struct TileGrid {
 // The most devices that a parsed string may name.
 inline constexpr int64_t kMaxParsedDevices = 1 << 20;
 
-// These take a plain sharding with nothing pending.
+// These take a plain sharding with nothing partial.
 TileGrid tile_grid(const Sharding& sharding, int64_t device_count);
 std::string to_hlo(const Sharding& sharding, int64_t device_count);
 // Nothing if the mesh has a device order of its own.

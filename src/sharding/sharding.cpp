@@ -16,7 +16,7 @@ Sharding Sharding::of_axes(const Shape& shape, const std::vector<Axes>& axes) {
 Axes Sharding::tiled_axes() const {
   Axes result;
   for (const Tiling& tiling : dims) {
-    for (const Factor& factor : tiling) result.insert(result.end(), factor.axes.begin(), factor.axes.end());
+    for (const SubDim& sub_dim : tiling) result.insert(result.end(), sub_dim.axes.begin(), sub_dim.axes.end());
   }
   return result;
 }
@@ -88,8 +88,8 @@ std::string to_string(const Sharding& sharding) {
   std::string text = concat("[", join(sharding.dims, ", ", [](const Tiling& t) { return to_string(t); }), "]");
   if (!sharding.stage.is_everywhere())
     text += concat(" at ", sharding.stage.index, "{", to_string(sharding.stage.axes), "}");
-  if (sharding.pending.empty()) return text;
-  return concat(text, " ", to_string(sharding.reduction), "{", to_string(sharding.pending), "}");
+  if (sharding.partial.empty()) return text;
+  return concat(text, " ", to_string(sharding.reduction), "{", to_string(sharding.partial), "}");
 }
 
 void append_key(Key& key, const Axes& axes) {
@@ -103,12 +103,12 @@ void append_key(Key& key, const Sharding& sharding) {
   key.push_back(static_cast<int64_t>(sharding.dims.size()));
   for (const Tiling& tiling : sharding.dims) {
     key.push_back(static_cast<int64_t>(tiling.size()));
-    for (const Factor& factor : tiling) {
-      key.push_back(factor.size);
-      append_key(key, factor.axes);
+    for (const SubDim& sub_dim : tiling) {
+      key.push_back(sub_dim.size);
+      append_key(key, sub_dim.axes);
     }
   }
-  append_key(key, sharding.pending);
+  append_key(key, sharding.partial);
   append_key(key, sharding.stage.axes);
   key.insert(key.end(), {static_cast<int64_t>(sharding.reduction), sharding.stage.index});
 }

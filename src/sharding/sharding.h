@@ -26,23 +26,23 @@ struct Sharding {
   // One a dimension. The tensor is replicated over the axes that appear nowhere.
   std::vector<Tiling> dims;
   // The tensor is the reduction of what the devices along these axes hold.
-  Axes pending{};
+  Axes partial{};
   Reduction reduction = Reduction::sum;
   // The other devices hold nothing.
   Stage stage{};
 
   static Sharding replicated(size_t rank) { return {std::vector<Tiling>(rank)}; }
-  // One factor a dimension, which is all that a user's spec can say.
+  // One sub-dimension a dimension, which is all that a user's spec can say.
   static Sharding of_axes(const Shape& shape, const std::vector<Axes>& axes);
 
   Axes tiled_axes() const;
-  Axes axes() const { return tiled_axes() + pending + stage.axes; }
+  Axes axes() const { return tiled_axes() + partial + stage.axes; }
   bool is_tiled() const;
   // Whether every device holds all of it.
   bool is_replicated() const { return !is_tiled() && stage.is_everywhere(); }
   // Whether every shard is one box.
   bool is_plain() const;
-  // The tiles alone: with nothing pending, and on no stage.
+  // The tiles alone: with nothing partial, and on no stage.
   Sharding reduced() const { return {dims}; }
 
   bool operator==(const Sharding&) const = default;

@@ -8,26 +8,26 @@
 namespace plait {
 namespace {
 
-bool is_even(const Factor& factor) { return factor.size % tile_count(factor.axes) == 0; }
+bool is_even(const SubDim& sub_dim) { return sub_dim.size % tile_count(sub_dim.axes) == 0; }
 
-Range local_range(const Factor& factor, int64_t device) {
-  return tile_range(factor.size, tile_count(factor.axes), tile_index(factor.axes, device));
+Range local_range(const SubDim& sub_dim, int64_t device) {
+  return tile_range(sub_dim.size, tile_count(sub_dim.axes), tile_index(sub_dim.axes, device));
 }
 
-// Cuts a factor into one of size `major` and the rest.
-std::pair<Factor, Factor> split_factor(const Factor& factor, int64_t major) {
-  const int64_t tiles = tile_count(factor.axes);
-  const int64_t minor = factor.size / major;
-  if (tiles <= major) return {{major, factor.axes}, {minor, {}}};
+// Cuts a sub-dimension into one of size `major` and the rest.
+std::pair<SubDim, SubDim> split_sub_dim(const SubDim& sub_dim, int64_t major) {
+  const int64_t tiles = tile_count(sub_dim.axes);
+  const int64_t minor = sub_dim.size / major;
+  if (tiles <= major) return {{major, sub_dim.axes}, {minor, {}}};
   const int64_t shared = std::gcd(major, tiles);
-  const auto axes = split_axes(factor.axes, shared);
+  const auto axes = split_axes(sub_dim.axes, shared);
   if (!axes) return {{major, {}}, {minor, {}}};
-  const bool exact = shared == major && is_even(factor);
+  const bool exact = shared == major && is_even(sub_dim);
   return {{major, axes->first}, {minor, exact ? axes->second : Axes{}}};
 }
 
-// Two tilings of one dimension over the same factors.
-struct AlignedFactor {
+// Two tilings of one dimension over the same sub-dimensions.
+struct AlignedSubDim {
   int64_t size;
   Axes first;
   Axes second;
@@ -37,11 +37,11 @@ struct AlignedFactor {
   }
 };
 
-std::optional<std::vector<AlignedFactor>> align(const Tiling& first, const Tiling& second, int64_t size) {
+std::optional<std::vector<AlignedSubDim>> align(const Tiling& first, const Tiling& second, int64_t size) {
   std::set<int64_t> ends;
   for (const Tiling* tiling : {&first, &second}) {
     int64_t end = 1;
-    for (const Factor& factor : *tiling) ends.insert(end *= factor.size);
+    for (const SubDim& sub_dim : *tiling) ends.insert(end *= sub_dim.size);
   }
   if (size == 0) return std::nullopt;
   Shape sizes;
@@ -54,7 +54,7 @@ std::optional<std::vector<AlignedFactor>> align(const Tiling& first, const Tilin
   const auto a = split_dim(first, sizes);
   const auto b = split_dim(second, sizes);
   if (merge_dims(a, sizes) != first || merge_dims(b, sizes) != second) return std::nullopt;
-  std::vector<AlignedFactor> aligned;
+  std::vector<AlignedSubDim> aligned;
   for (size_t i = 0; i < sizes.size(); ++i) {
     if (a[i].size() > 1 || b[i].size() > 1) return std::nullopt;
     const Axes x = axes_of(a[i]);
@@ -68,18 +68,18 @@ std::optional<std::vector<AlignedFactor>> align(const Tiling& first, const Tilin
 
 Tiling canonical(const Tiling& tiling) {
   Tiling result;
-  for (const Factor& given : tiling) {
-    Factor factor{given.size, joined(given.axes)};
-    if (factor.size == 1 && factor.axes.empty()) continue;
+  for (const SubDim& given : tiling) {
+    SubDim sub_dim{given.size, joined(given.axes)};
+    if (sub_dim.size == 1 && sub_dim.axes.empty()) continue;
     if (!result.empty()) {
-      Factor& last = result.back();
+      SubDim& last = result.back();
       const bool last_is_used_up = last.size == tile_count(last.axes);
-      if (factor.axes.empty() ? is_even(last) : last_is_used_up && is_even(factor)) {
-        last = {last.size * factor.size, joined(last.axes + factor.axes)};
+      if (sub_dim.axes.empty() ? is_even(last) : last_is_used_up && is_even(sub_dim)) {
+        last = {last.size * sub_dim.size, joined(last.axes + sub_dim.axes)};
         continue;
       }
     }
-    result.push_back(std::move(factor));
+    result.push_back(std::move(sub_dim));
   }
   if (result.size() == 1 && result[0].axes.empty()) result.clear();
   return result;
@@ -87,7 +87,7 @@ Tiling canonical(const Tiling& tiling) {
 
 Axes axes_of(const Tiling& tiling) {
   Axes axes;
-  for (const Factor& factor : tiling) axes.insert(axes.end(), factor.axes.begin(), factor.axes.end());
+  for (const SubDim& sub_dim : tiling) axes.insert(axes.end(), sub_dim.axes.begin(), sub_dim.axes.end());
   return axes;
 }
 
@@ -99,7 +99,7 @@ Range tile_range(int64_t size, int64_t tiles, int64_t index) {
 int64_t local_size(const Tiling& tiling, int64_t size, int64_t device) {
   if (tiling.empty()) return size;
   int64_t local = 1;
-  for (const Factor& factor : tiling) local *= local_range(factor, device).size();
+  for (const SubDim& sub_dim : tiling) local *= local_range(sub_dim, device).size();
   return local;
 }
 
@@ -107,16 +107,16 @@ std::vector<Range> local_ranges(const Tiling& tiling, int64_t size, int64_t devi
   if (local_size(tiling, size, device) == 0) return {};
   if (tiling.empty()) return {{0, size}};
   std::vector<Range> ranges{{0, 1}};
-  for (const Factor& factor : tiling) {
-    const Range tile = local_range(factor, device);
+  for (const SubDim& sub_dim : tiling) {
+    const Range tile = local_range(sub_dim, device);
     std::vector<Range> finer;
     for (const Range& range : ranges) {
-      if (tile.size() == factor.size) {
-        finer.push_back({range.start * factor.size, range.stop * factor.size});
+      if (tile.size() == sub_dim.size) {
+        finer.push_back({range.start * sub_dim.size, range.stop * sub_dim.size});
         continue;
       }
       for (int64_t i = range.start; i < range.stop; ++i) {
-        finer.push_back({i * factor.size + tile.start, i * factor.size + tile.stop});
+        finer.push_back({i * sub_dim.size + tile.start, i * sub_dim.size + tile.stop});
       }
     }
     ranges = std::move(finer);
@@ -125,12 +125,12 @@ std::vector<Range> local_ranges(const Tiling& tiling, int64_t size, int64_t devi
 }
 
 Tiling merge_dims(const std::vector<Tiling>& parts, const Shape& sizes) {
-  Tiling factors;
+  Tiling sub_dims;
   for (size_t i = 0; i < parts.size(); ++i) {
-    if (parts[i].empty()) factors.push_back({sizes[i], {}});
-    factors.insert(factors.end(), parts[i].begin(), parts[i].end());
+    if (parts[i].empty()) sub_dims.push_back({sizes[i], {}});
+    sub_dims.insert(sub_dims.end(), parts[i].begin(), parts[i].end());
   }
-  return canonical(factors);
+  return canonical(sub_dims);
 }
 
 std::vector<Tiling> split_dim(const Tiling& tiling, const Shape& sizes) {
@@ -139,7 +139,7 @@ std::vector<Tiling> split_dim(const Tiling& tiling, const Shape& sizes) {
   Tiling rest(tiling.rbegin(), tiling.rend());
   for (size_t i = 0; i < sizes.size(); ++i) {
     int64_t missing = sizes[i];
-    // A split factor of size 1 goes to a part of size 1 if that comes next, and else joins a larger part.
+    // A split sub-dimension of size 1 goes to a part of size 1 if that comes next, and else joins a larger part.
     const auto takes_unit = [&] {
       return !rest.empty() && rest.back().size == 1 && (i + 1 == sizes.size() || parts[i].empty());
     };
@@ -149,7 +149,7 @@ std::vector<Tiling> split_dim(const Tiling& tiling, const Shape& sizes) {
         parts[i].push_back(rest.back());
         rest.pop_back();
       } else {
-        auto [major, minor] = split_factor(rest.back(), shared);
+        auto [major, minor] = split_sub_dim(rest.back(), shared);
         parts[i].push_back(major);
         rest.back() = minor;
         if (shared != missing) {  // the boundaries cross, so nothing after this stays split
@@ -167,18 +167,18 @@ std::vector<Tiling> split_dim(const Tiling& tiling, const Shape& sizes) {
 
 Tiling without(const Tiling& tiling, const Axes& axes) {
   if (independent(axes_of(tiling), axes)) return tiling;
-  Tiling factors;
-  for (const Factor& factor : tiling) {
-    const Axes pieces = cut_at(factor.axes, axes);
+  Tiling sub_dims;
+  for (const SubDim& sub_dim : tiling) {
+    const Axes pieces = cut_at(sub_dim.axes, axes);
     const auto stays = [&](const Axis& piece) { return independent(Axes{piece}, axes); };
-    if (is_even(factor) && factor.size > 0) {
-      for (const Axis& piece : pieces) factors.push_back({piece.size, stays(piece) ? Axes{piece} : Axes{}});
-      factors.push_back({factor.size / tile_count(pieces), {}});
+    if (is_even(sub_dim) && sub_dim.size > 0) {
+      for (const Axis& piece : pieces) sub_dims.push_back({piece.size, stays(piece) ? Axes{piece} : Axes{}});
+      sub_dims.push_back({sub_dim.size / tile_count(pieces), {}});
     } else {
-      factors.push_back({factor.size, Axes(pieces.begin(), std::ranges::find_if_not(pieces, stays))});
+      sub_dims.push_back({sub_dim.size, Axes(pieces.begin(), std::ranges::find_if_not(pieces, stays))});
     }
   }
-  return canonical(factors);
+  return canonical(sub_dims);
 }
 
 Tiling extended(const Tiling& base, const Tiling& wanted, int64_t size) {
@@ -186,28 +186,28 @@ Tiling extended(const Tiling& base, const Tiling& wanted, int64_t size) {
   if (wanted.empty() || wanted == base) return base;
   const auto aligned = align(base, wanted, size);
   if (!aligned) return base;
-  Tiling factors;
-  for (const AlignedFactor& factor : *aligned) {
-    factors.push_back({factor.size, factor.first_leads_second() ? factor.second : factor.first});
+  Tiling sub_dims;
+  for (const AlignedSubDim& sub_dim : *aligned) {
+    sub_dims.push_back({sub_dim.size, sub_dim.first_leads_second() ? sub_dim.second : sub_dim.first});
   }
-  return independent(axes_of(factors)) ? canonical(factors) : base;
+  return independent(axes_of(sub_dims)) ? canonical(sub_dims) : base;
 }
 
 bool refines(const Tiling& fine, const Tiling& coarse, int64_t size) {
   if (coarse.empty() || fine == coarse || size == 0) return true;
   const auto aligned = align(coarse, fine, size);
-  return aligned && std::ranges::all_of(*aligned, [](const AlignedFactor& factor) {
-           const int64_t few = tile_count(factor.first);
-           const int64_t many = tile_count(factor.second);
-           const bool nested = few == 1 || ceil_div(factor.size, few) == ceil_div(factor.size, many) * many / few;
-           return factor.first_leads_second() && nested;
+  return aligned && std::ranges::all_of(*aligned, [](const AlignedSubDim& sub_dim) {
+           const int64_t few = tile_count(sub_dim.first);
+           const int64_t many = tile_count(sub_dim.second);
+           const bool nested = few == 1 || ceil_div(sub_dim.size, few) == ceil_div(sub_dim.size, many) * many / few;
+           return sub_dim.first_leads_second() && nested;
          });
 }
 
 std::string to_string(const Tiling& tiling) {
   if (tiling.empty()) return "_";
-  return join(tiling, "*", [](const Factor& factor) {
-    return concat(factor.size, factor.axes.empty() ? "" : concat("{", to_string(factor.axes), "}"));
+  return join(tiling, "*", [](const SubDim& sub_dim) {
+    return concat(sub_dim.size, sub_dim.axes.empty() ? "" : concat("{", to_string(sub_dim.axes), "}"));
   });
 }
 

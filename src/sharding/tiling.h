@@ -1,8 +1,8 @@
 // How one dimension of a tensor is split.
 //
-// A dimension is a product of factors, each split over its own axes. Merging [4, 16], split over x and y,
-// gives one dimension tiled as (4, x)(16, y), and no data moves. A factor of size n over k tiles has tiles of
-// ceil(n / k), clamped: 5 over 4 is 2, 2, 1, 0.
+// A dimension is a product of sub-dimensions, each split over its own axes. Merging [4, 16], split over x and y,
+// gives one dimension tiled as (4, x)(16, y), and no data moves. A sub-dimension of size n over k tiles has tiles
+// of ceil(n / k), clamped: 5 over 4 is 2, 2, 1, 0.
 #pragma once
 
 #include <vector>
@@ -11,15 +11,15 @@
 
 namespace plait {
 
-struct Factor {
+struct SubDim {
   int64_t size = 1;
   Axes axes;
 
-  bool operator==(const Factor&) const = default;
+  bool operator==(const SubDim&) const = default;
 };
 
 // Major to minor, and always in the form that `canonical` gives. Empty for a dimension that is not split.
-using Tiling = std::vector<Factor>;
+using Tiling = std::vector<SubDim>;
 
 struct Range {
   int64_t start = 0;
@@ -29,13 +29,13 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// Joins factors wherever the tiles stay the same.
+// Joins sub-dimensions wherever the tiles stay the same.
 Tiling canonical(const Tiling& tiling);
 Axes axes_of(const Tiling& tiling);
 
 Range tile_range(int64_t size, int64_t tiles, int64_t index);
 int64_t local_size(const Tiling& tiling, int64_t size, int64_t device);
-// The indices that a device holds, in ascending order. A tiling of one factor gives at most one range.
+// The indices that a device holds, in ascending order. A tiling of one sub-dimension gives at most one range.
 std::vector<Range> local_ranges(const Tiling& tiling, int64_t size, int64_t device);
 
 // The tiling of the dimension that merges dimensions of these sizes. Every device keeps its elements.

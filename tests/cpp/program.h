@@ -4,7 +4,7 @@
 #include <map>
 
 #include "compiler/compile.h"
-#include "compiler/op.h"
+#include "compiler/ops/op.h"
 #include "ir/ops.h"
 #include "sharding/mesh.h"
 

@@ -59,7 +59,7 @@ def _seconds(work: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-_float_rate = functools.cache(_C.product_rate)
+_float_rate = functools.cache(_C.matmul_rate)
 
 
 @torch.inference_mode(False)

@@ -32,7 +32,7 @@ class Rehearsal:
 
     def __enter__(self) -> "Rehearsal":
         runtime.use_spmd()
-        _C.begin_rehearsal()
+        _C.begin_dry_run()
         self._exit.callback(self._end)
         self._exit.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
@@ -92,7 +92,7 @@ class Rehearsal:
             _C.enter_module(self._running[-1][1])
 
     def _end(self) -> None:
-        programs = _C.end_rehearsal()
+        programs = _C.end_dry_run()
         if self._finals:
             self._probe = [programs.pop()]
         if self._start is not None:

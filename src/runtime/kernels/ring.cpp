@@ -1,4 +1,4 @@
-// The steps of attention round a ring (see compiler/rules/ring.cpp).
+// The steps of attention round a ring (see compiler/ops/ring.cpp).
 #include <ATen/ops/maximum.h>
 
 #include <limits>
@@ -27,7 +27,7 @@ struct Meeting {
     const int64_t source = (own + tile_count(axes) - op.integer("step")) % tile_count(axes);
     const Range keys = tile_range(queries.type.shape[2], tile_count(axes), source);
     key_count = keys.size();
-    if (op.flag("dealt")) {
+    if (op.flag("striped")) {
       // Key i of a later device comes just after query i.
       first_query = source > own ? 1 : 0;
       key_count -= first_query;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "compiler/reshard.h"
+#include "compiler/spmd/reshard.h"
 #include "program.h"
 
 namespace plait::testing {
@@ -29,7 +29,7 @@ TEST(Compile, OnAnyOtherAxisTheWeightStays) {
   EXPECT_EQ(collectives(program), (Kinds{{"all_gather", 1}}));
 }
 
-TEST(Compile, PendingSumsAreAddedUpBeforeTheyAreReduced) {
+TEST(Compile, PartialSumsAreAddedUpBeforeTheyAreReduced) {
   Program p({{"tp", 2}});
   const auto partial = [&] {
     const ValueId x = p.data({4, 8}, {{}, {"tp"}});

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "compiler/estimate.h"
+#include "compiler/analysis/estimate.h"
 #include "program.h"
 
 namespace plait::testing {

@@ -1,4 +1,4 @@
-#include "runtime/memory_pool.h"
+#include "runtime/cpu/memory_pool.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,57 @@
+#include "compiler/lower/shared_work.h"
+
+#include "compiler/spmd/reshard.h"
+
+namespace plait {
+namespace {
+
+// With fewer multiply-adds an element, or in all, the copy and the wait cost more than they save.
+constexpr int64_t kMinDepth = 128;
+constexpr int64_t kMinWork = int64_t{1} << 23;
+
+// The rows of the product, split further over the devices that would repeat it. Nothing if that does not pay.
+std::optional<Tiling> shared_rows(const Graph& program, const Node& node, const Axes& local) {
+  if (!node.is("aten::mm")) return std::nullopt;
+  const Value& left = program.values[node.operands[0]];
+  const Value& result = program.values[node.results[0]];
+  const Axes replicas = without(local, result.sharding.axes());
+  const int64_t depth = local_size(left.sharding.dims[1], left.type.shape[1], 0);
+  const Shape shape = local_shape(result.sharding, result.type.shape, 0);
+  if (replicas.empty() || result.per_device || depth < kMinDepth || product(shape) < kMinWork / depth)
+    return std::nullopt;
+  Tiling rows = result.sharding.dims[0];
+  if (rows.empty()) rows.push_back({result.type.shape[0], {}});
+  rows.back().axes = rows.back().axes + replicas;
+  rows = canonical(rows);
+  return refines(rows, result.sharding.dims[0], result.type.shape[0]) ? std::optional(rows) : std::nullopt;
+}
+
+}  // namespace
+
+Graph share_replicated_matmuls(Graph program, const Axes& local) {
+  const CallPtr uncounted = reshard_call(Collective::none);
+  std::vector<Node> nodes;
+  for (Node& node : program.nodes) {
+    const std::optional<Tiling> rows = shared_rows(program, node, local);
+    if (!rows) {
+      nodes.push_back(std::move(node));
+      continue;
+    }
+    const auto with_shared_rows = [&](ValueId id) {
+      Value value = program.values[id];
+      value.placement = nullptr;
+      value.sharding.dims[0] = *rows;
+      return program.add_value(std::move(value));
+    };
+    Node part = node;
+    part.operands[0] = with_shared_rows(node.operands[0]);
+    part.results[0] = with_shared_rows(node.results[0]);
+    nodes.push_back({uncounted, {node.operands[0]}, {part.operands[0]}, 0, node.origin, node.location});
+    nodes.push_back(part);
+    nodes.push_back({uncounted, part.results, node.results, 0, node.origin, node.location});
+  }
+  program.nodes = std::move(nodes);
+  return program;
+}
+
+}  // namespace plait

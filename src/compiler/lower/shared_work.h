@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace plait {
+
+// Devices that share memory need not repeat each other's work. Where several would compute the same large matrix
+// product, each computes some of its rows and copies the others. That is no collective of the program: it is
+// not counted, and is not done between processes. `local` are the axes along which devices share memory.
+Graph share_replicated_matmuls(Graph program, const Axes& local);
+
+}  // namespace plait

@@ -1,0 +1,120 @@
+#include "compiler/ops/builder.h"
+
+#include <algorithm>
+
+#include "ir/ops.h"
+
+namespace plait {
+namespace {
+
+Shape broadcast(Shape a, Shape b) {
+  if (a.size() < b.size()) std::swap(a, b);
+  const size_t lead = a.size() - b.size();
+  for (size_t d = 0; d < b.size(); ++d) {
+    if (a[lead + d] == 1) a[lead + d] = b[d];
+  }
+  return a;
+}
+
+}  // namespace
+
+TensorType Expr::type() const { return builder_->graph().type(id_); }
+
+Expr Expr::to(DType dtype) const {
+  return dtype == type().dtype ? *this : builder_->emit(ops::unary(ops::kConvert), {id_}, {shape(), dtype});
+}
+
+Expr Expr::reshape(const Shape& to) const {
+  return to == shape() ? *this : builder_->emit(ops::unary(ops::kReshape), {id_}, {to, type().dtype});
+}
+
+Expr Expr::map(const std::string& op) const {
+  return builder_->call("aten::" + op, {{"self", *this}}, {type()}, true)[0];
+}
+
+Expr Expr::zip(const std::string& op, const Expr& other, DType dtype) const {
+  const TensorType result{broadcast(shape(), other.shape()), dtype == DType::absent ? type().dtype : dtype};
+  return builder_->call("aten::" + op, {{"self", *this}, {"other", other}}, {result}, true)[0];
+}
+
+Expr Expr::zip(const std::string& op, const Attribute& scalar, const std::string& name) const {
+  return builder_->call("aten::" + op, {{"self", *this}, {name, scalar}}, {type()}, true)[0];
+}
+
+Expr Expr::reduce(const std::string& op, const Shape& dims) const {
+  if (dims.empty()) return *this;  // to ATen, no dimensions would mean all
+  TensorType result = type();
+  for (const int64_t d : dims) result.shape[d] = 1;
+  return builder_->call("aten::" + op, {{"self", *this}, {"dim", dims}, {"keepdim", true}}, {result})[0];
+}
+
+Expr Expr::mean(const Shape& dims) const {
+  return sum(dims) / static_cast<double>(product(permuted(shape(), dims)));
+}
+
+Expr Builder::operand(std::string_view name) {
+  const Slot slot = Op(graph_, replaced_).tensor(name);
+  return slot ? Expr(*this, replaced_.operands[slot.index]) : Expr();
+}
+
+Expr Builder::wide(std::string_view name) {
+  const Expr narrow = operand(name);
+  return narrow ? narrow.to(accumulation_type(narrow.type().dtype)) : narrow;
+}
+
+void Builder::append(Call call, std::vector<ValueId> operands, std::vector<ValueId> results) {
+  graph_.nodes.push_back({std::make_shared<Call>(std::move(call)), std::move(operands), std::move(results),
+                          replaced_.first_scalar, replaced_.origin, replaced_.location});
+}
+
+Expr Builder::emit(Call call, std::vector<ValueId> operands, const TensorType& type) {
+  const ValueId result = graph_.add_value({type});
+  append(std::move(call), std::move(operands), {result});
+  return {*this, result};
+}
+
+std::vector<Expr> Builder::call(const std::string& op, const Arguments& arguments,
+                                const std::vector<TensorType>& types, bool pointwise) {
+  Call made{op, {}, pointwise};
+  std::vector<ValueId> operands;
+  for (const auto& [name, argument] : arguments) {
+    if (const auto* attribute = std::get_if<Attribute>(&argument)) {
+      made.set(name, *attribute);
+    } else if (const Expr& tensor = std::get<Expr>(argument)) {
+      made.set(name, Operand{static_cast<int>(operands.size())});
+      operands.push_back(tensor.id());
+    } else {
+      made.set(name, {});
+    }
+  }
+  std::vector<ValueId> ids;
+  std::vector<Expr> results;
+  for (const TensorType& type : types) results.emplace_back(*this, ids.emplace_back(graph_.add_value({type})));
+  append(std::move(made), std::move(operands), std::move(ids));
+  return results;
+}
+
+std::vector<Expr> Builder::call_again(const std::string& op, Arguments changes,
+                                      const std::vector<TensorType>& types) {
+  for (const Argument& argument : replaced_.call->arguments) {
+    const bool changed = std::ranges::count(changes, argument.name, &Arguments::value_type::first) > 0;
+    if (changed || std::holds_alternative<Fresh>(argument.value)) continue;
+    if (std::holds_alternative<Operand>(argument.value)) {
+      changes.emplace_back(argument.name, operand(argument.name));
+    } else {
+      changes.emplace_back(argument.name, argument.value);
+    }
+  }
+  return call(op, changes, types);
+}
+
+Expr Builder::arange(int64_t length) {
+  return call(ops::kArange, {{"start", int64_t{0}}, {"step", int64_t{1}}}, {{{length}, DType::int64}})[0];
+}
+
+void Builder::define(ValueId result, const Expr& expr) {
+  const TensorType type = graph_.type(result);
+  if (type.dtype != DType::absent) append(ops::unary(ops::kReshape), {expr.to(type.dtype).id()}, {result});
+}
+
+}  // namespace plait

@@ -1,0 +1,143 @@
+// Ops that read or write by index. The indexed dimension stays whole, so that their kernels check the indices,
+// except for an embedding's vocabulary.
+#include <algorithm>
+
+#include "compiler/ops/families.h"
+
+namespace plait::rules {
+namespace {
+
+Rule checking(const Op& op) {
+  Rule rule(op);
+  rule.may_fail = true;
+  return rule;
+}
+
+std::optional<Rule> embedding(const Op& op) {
+  Rule rule = checking(op);
+  const Slot weight = op.tensor("weight");
+  const Slot indices = op.tensor("indices");
+  for (int64_t d = 0; d < indices.rank(); ++d) rule.tie({indices[d], op.result()[d]});
+  rule.tie({weight[0]}, Split::by_offset);
+  rule.tie({weight[1], op.result()[-1]});
+  return rule;
+}
+
+std::optional<Rule> embedding_backward(const Op& op) {
+  Rule rule(op);
+  const Slot grad = op.tensor("grad_output");
+  const Slot indices = op.tensor("indices");
+  if (grad.rank() != indices.rank() + 1) return std::nullopt;
+  const Split tokens = op.flag("scale_grad_by_freq") ? Split::never : Split::free;
+  for (int64_t d = 0; d < indices.rank(); ++d) rule.tie({indices[d], grad[d]}, tokens);
+  rule.tie({op.result()[0]}, Split::by_offset);
+  rule.tie({grad[-1], op.result()[1]});
+  return rule;
+}
+
+// For ops with `self`, `dim` and `index`: ties every other dimension over `tensors`.
+Rule beside_dim(const Op& op, const std::vector<Slot>& tensors) {
+  Rule rule = checking(op);
+  const int64_t rank = op.tensor("self").rank();
+  if (std::ranges::any_of(tensors, [&](const Slot& tensor) { return tensor && tensor.rank() != rank; }))
+    return rule;
+  for (const int64_t d : other_dims(op.dims("dim", rank), rank)) rule.tie(sites_at(tensors, d));
+  return rule;
+}
+
+std::optional<Rule> index_select(const Op& op) {
+  Rule rule = beside_dim(op, {op.tensor("self"), op.result()});
+  const Site picked = op.result()[op.integer("dim")];
+  if (picked.exists() && op.tensor("index").rank() == 1) rule.tie({op.tensor("index")[0], picked});
+  return rule;
+}
+
+std::optional<Rule> index_update(const Op& op) {
+  return beside_dim(op, {op.tensor("self"), op.tensor("source"), op.result()});
+}
+
+std::optional<Rule> gather(const Op& op) {
+  Rule rule = beside_dim(op, op.operands_and_results());
+  rule.tie(sites_at({op.tensor("index"), op.result()}, op.integer("dim")));
+  return rule;
+}
+
+std::optional<Rule> scatter(const Op& op) { return beside_dim(op, op.operands_and_results()); }
+
+// Where the dimensions of self[indices] come from.
+struct AdvancedIndex {
+  std::vector<Slot> indices;
+  // The rank that the indices broadcast to, and where those dimensions start.
+  int64_t rank = 0;
+  int64_t start = 0;
+  // The dimensions of `self` that are not indexed.
+  Shape kept;
+  bool has_mask = false;
+
+  explicit AdvancedIndex(const Op& op) {
+    const std::vector<Slot> given = op.tensors("indices");
+    Shape indexed;
+    for (int64_t d = 0; d < std::ssize(given); ++d) {
+      if (!given[d]) continue;
+      indexed.push_back(d);
+      indices.push_back(given[d]);
+      rank = std::max(rank, given[d].rank());
+      has_mask |= given[d].type.dtype == DType::boolean || given[d].type.dtype == DType::uint8;
+    }
+    kept = other_dims(indexed, op.tensor("self").rank());
+    const bool adjacent = !indexed.empty() && indexed.back() - indexed.front() + 1 == std::ssize(indexed);
+    start = adjacent ? indexed.front() : 0;
+  }
+
+  // Where the i-th kept dimension lands, counted from the end.
+  int64_t place_of_kept(int64_t i) const { return i - std::ssize(kept) - (i < start ? rank : 0); }
+};
+
+std::optional<Rule> index(const Op& op) {
+  const AdvancedIndex layout(op);
+  if (layout.has_mask) return std::nullopt;
+  Rule rule = checking(op);
+  for (int64_t i = 0; i < std::ssize(layout.kept); ++i) {
+    rule.tie({op.tensor("self")[layout.kept[i]], op.result()[layout.place_of_kept(i)]});
+  }
+  for (int64_t d = 0; d < layout.rank; ++d) {
+    std::vector<Site> sites = sites_at(layout.indices, d - layout.rank);
+    sites.push_back(op.result()[layout.start + d]);
+    rule.tie_broadcast(sites);
+  }
+  return rule;
+}
+
+std::optional<Rule> index_put(const Op& op) {
+  const AdvancedIndex layout(op);
+  if (layout.has_mask) return std::nullopt;
+  Rule rule = checking(op);
+  for (int64_t i = 0; i < std::ssize(layout.kept); ++i) {
+    const int64_t d = layout.kept[i];
+    rule.tie_broadcast({op.tensor("self")[d], op.result()[d], op.tensor("values")[layout.place_of_kept(i)]});
+  }
+  return rule;
+}
+
+std::optional<Rule> bucketize(const Op& op) {
+  Rule rule(op);
+  for (int64_t d = 0; d < op.result().rank(); ++d) rule.tie({op.tensor("self")[d], op.result()[d]});
+  return rule;
+}
+
+}  // namespace
+
+void add_indexing(RuleBook& book) {
+  book.add({"embedding"}, embedding);
+  book.add({"embedding_dense_backward"}, embedding_backward);
+  book.add({"index_select"}, index_select);
+  book.add({"index_add", "index_copy", "index_fill", "index_reduce"}, index_update);
+  book.add({"gather"}, gather);
+  book.add({"scatter", "scatter_add", "scatter_reduce"}, scatter);
+  book.add({"index"}, index);
+  book.add({"index_put", "_index_put_impl"}, index_put);
+  book.add({"bucketize"}, bucketize);
+  book.lift({"index_add", "index_fill", "scatter", "index_put", "_index_put_impl"}, {"alpha", "value", "values"});
+}
+
+}  // namespace plait::rules

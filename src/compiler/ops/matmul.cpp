@@ -1,0 +1,95 @@
+#include <map>
+
+#include "compiler/ops/families.h"
+
+namespace plait::rules {
+namespace {
+
+struct Einsum {
+  std::string left;
+  std::string right;
+  std::string result;
+
+  // "mk,kn->mn"
+  explicit Einsum(const std::string& formula) {
+    const size_t comma = formula.find(',');
+    const size_t arrow = formula.find("->");
+    left = formula.substr(0, comma);
+    right = formula.substr(comma + 1, arrow - comma - 1);
+    result = formula.substr(arrow + 2);
+  }
+
+  // `added` broadcasts to the result. It must go in once, so a contraction beside it cannot simply be split.
+  // Capital letters cannot be split at all.
+  Rule rule(const Op& op, const Slot& a, const Slot& b, const Slot& added = {}) const {
+    std::map<char, std::vector<Site>> sites;
+    for (const auto& [letters, tensor] : {std::pair{left, a}, {right, b}, {result, op.result()}}) {
+      for (int64_t d = 0; d < std::ssize(letters); ++d) sites[letters[d]].push_back(tensor[d]);
+    }
+    Rule made(op);
+    for (auto& [letter, tied] : sites) {
+      if (std::isupper(letter) != 0) continue;
+      const size_t place = result.find(letter);
+      if (place == std::string::npos) {
+        made.tie(tied, added ? Split::by_decomposing : Split::free);
+      } else {
+        tied.push_back(added[static_cast<int64_t>(place - result.size())]);
+        made.tie_broadcast(tied);
+      }
+    }
+    return made;
+  }
+};
+
+RuleMaker einsum(const std::string& formula) {
+  return [terms = Einsum(formula)](const Op& op) { return std::optional(terms.rule(op, op.slot(0), op.slot(1))); };
+}
+
+// beta * self + alpha * einsum(formula)
+RuleMaker einsum_plus(const std::string& formula) {
+  return [terms = Einsum(formula)](const Op& op) {
+    return std::optional(terms.rule(op, op.slot(1), op.slot(2), op.slot(0)));
+  };
+}
+
+Decomposition matmul_then_add(const std::string& matmul_op, const std::string& second) {
+  return [=](const Op& op, Builder& builder) {
+    const auto operand = [&](int index) { return Expr(builder, op.node().operands[index]); };
+    const auto scaled = [&](const Expr& x, const char* by) {
+      return op.number(by, 0) == 1 ? x : x.zip("mul.Scalar", op.attribute(by));
+    };
+    const Expr made = builder.call(matmul_op, {{"self", operand(1)}, {second, operand(2)}}, {op.result().type})[0];
+    // With beta 0, even a NaN in `self` is ignored.
+    const bool ignored = op.number("beta", 1) == 0;
+    return std::vector{ignored ? scaled(made, "alpha") : scaled(made, "alpha") + scaled(operand(0), "beta")};
+  };
+}
+
+// The offsets cut one dimension into groups, so that dimension stays whole. Splitting the groups splits a layer's
+// experts.
+std::optional<Rule> grouped_mm(const Op& op) {
+  const Slot a = op.slot(0);
+  const Slot b = op.slot(1);
+  if (op.tensor("bias")) return std::nullopt;
+  if (a.rank() == 3) return Einsum(b.rank() == 3 ? "gmk,gkn->gmn" : "Gmk,kN->mN").rule(op, a, b);
+  Rule rule = Einsum(b.rank() == 3 ? "Mk,Gkn->Mn" : "mK,Kn->Gmn").rule(op, a, b);
+  rule.tie({(b.rank() == 3 ? b : op.result())[0]}, Split::by_offset);
+  return rule;
+}
+
+}  // namespace
+
+void add_matmul(RuleBook& book) {
+  book.add({"mm"}, einsum("mk,kn->mn"));
+  book.add({"bmm"}, einsum("bmk,bkn->bmn"));
+  book.add({"mv"}, einsum("mk,k->m"));
+  book.add({"dot", "vdot"}, einsum("k,k->"));
+  book.add({"addmm"}, einsum_plus("mk,kn->mn"), matmul_then_add("aten::mm", "mat2"));
+  book.add({"baddbmm"}, einsum_plus("bmk,bkn->bmn"), matmul_then_add("aten::bmm", "mat2"));
+  book.add({"addmv"}, einsum_plus("mk,k->m"), matmul_then_add("aten::mv", "vec"));
+  book.add({"addr"}, einsum_plus("m,n->mn"));
+  book.add({"addbmm"}, einsum_plus("BmK,BKn->mn"));
+  book.add({"_grouped_mm"}, grouped_mm);
+}
+
+}  // namespace plait::rules

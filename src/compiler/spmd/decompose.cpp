@@ -1,0 +1,29 @@
+#include "compiler/spmd/decompose.h"
+
+#include <algorithm>
+
+#include "base/message.h"
+#include "compiler/ops/builder.h"
+
+namespace plait {
+
+std::optional<Graph> decompose(const Graph& graph, const ShardingAssignment& assignment) {
+  const auto needs_it = [](const OpSharding& chosen) { return chosen.splits(Split::by_decomposing); };
+  if (std::ranges::none_of(assignment.ops, needs_it)) return std::nullopt;
+  Graph out{graph.values, {}, graph.inputs, graph.outputs};
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    const Node& node = graph.nodes[n];
+    if (!needs_it(assignment.ops[n])) {
+      out.nodes.push_back(node);
+      continue;
+    }
+    const Op op(graph, node);
+    Builder builder(out, node);
+    const std::vector<Expr> results = rule_book().decomposition_for(op)(op, builder);
+    PLAIT_ASSERT(results.size() >= node.results.size(), node.call->op);
+    for (size_t r = 0; r < node.results.size(); ++r) builder.define(node.results[r], results[r]);
+  }
+  return out;
+}
+
+}  // namespace plait

@@ -1,0 +1,13 @@
+// Turns a graph over whole tensors into one program for all devices: every value gets a sharding, and
+// explicit reshards stand wherever a user needs another one.
+#pragma once
+
+#include "compiler/spmd/propagate.h"
+
+namespace plait {
+
+// Stages are left to `place_on_stages`.
+// Inputs and outputs keep their order. Each output's placement is what a later graph should be told about it.
+Graph partition(const Graph& graph, const ShardingAssignment& assignment);
+
+}  // namespace plait

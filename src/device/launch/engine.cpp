@@ -1,0 +1,274 @@
+#include "device/launch/engine.h"
+
+#include <c10/core/GradMode.h>
+
+#include "base/message.h"
+#include "device/record/backward_lines.h"
+#include "device/record/recorder.h"
+#include "runtime/threads.h"
+
+namespace plait {
+namespace {
+
+constexpr int64_t kMaxPartialFlushes = 64;
+constexpr const char* kCannotRun = "plait: a value is needed here, but the ops are only being recorded.";
+
+// Never destroyed: tensors, and autograd's threads, outlive static destructors.
+std::atomic<Engine*> engine{nullptr};
+
+std::exception_ptr too_late_to_undo(const std::exception_ptr& cause) {
+  const char* note =
+      "It came after the step had begun to overwrite its inputs, so the tensors that the step "
+      "wrote, such as weights, have no value any more. Load them again.";
+  try {
+    std::rethrow_exception(cause);
+  } catch (c10::Error& error) {
+    error.add_context(note);
+    return cause;
+  } catch (const std::exception& error) {
+    return std::make_exception_ptr(std::runtime_error(concat(error.what(), "\n", note)));
+  }
+}
+
+}  // namespace
+
+Engine::Engine(const std::vector<c10::Device>& places, Peers* peers)
+    : peers_(peers), runtime_(places, peers), programs_(topology()) {
+  if (peers != nullptr) agreement_ = new Agreement(*peers, runtime_);
+}
+
+void Engine::start(const std::vector<c10::Device>& places, Peers* peers) {
+  PLAIT_ASSERT(!started());
+  watch_for_forks();
+  engine = new Engine(places, peers);
+}
+
+bool Engine::started() { return engine != nullptr; }
+
+Engine& Engine::get() {
+  TORCH_CHECK(started(), "plait: the runtime has not started. Call plait.use_spmd() first.");
+  TORCH_CHECK(!in_forked_child(),
+              "plait: the device cannot be used in a forked process, such as a DataLoader's worker. Keep the data "
+              "set on the CPU, and move its batches in the main process, or with plait.MpDeviceLoader.");
+  return *engine;
+}
+
+void Engine::sync() {
+  TORCH_CHECK(diverted_ == nullptr, kCannotRun);
+  const auto pairs = parameters_with_gradients();
+  Recorder recorder;
+  raise_if_failed();
+  // Processes may have met their parameters in different orders, as by going through a set.
+  Shape order = iota(pairs.size());
+  std::ranges::stable_sort(order, {}, [&](int64_t i) {
+    const LazyPtr& value = cell_of(pairs[i].second).content().value;
+    return value ? value->serial : 0;
+  });
+  for (const int64_t i : order) recorder.place_gradient(pairs[i].first, pairs[i].second);
+  recorder.keep_updated_tensors_in_place();
+  ++epoch_;
+  uploaded_bytes_ = partial_flushes_ = lone_flushes_ = 0;
+  captured_ops_ = 0;
+  too_long_ = uses_parameters_ = false;
+  if (!dry_run_) return launch(nullptr);
+  if (const std::unique_ptr<Flush> flush = dry_run_->flush(trace_); !flush->empty())
+    dry_run_->add(*flush, programs_.graph_of(*flush), /*runs=*/false);
+}
+
+void Engine::wait() {
+  const std::scoped_lock lock(mutex_);
+  runtime_.wait_for_all();
+  raise_if_failed();
+}
+
+// Only a full flush lets go of what was overwritten, so a loop must not go on with partial ones for ever.
+bool Engine::runs_only_ancestors(const Lazy& value, const Cell& cell) {
+  // One process may be reading alone. It must leave the rest of its trace as the others have theirs.
+  if (peers_ != nullptr && !Flush::is_shared(trace_, &value)) {
+    return Flush::is_shared(trace_, nullptr) || ++lone_flushes_ <= kMaxPartialFlushes;
+  }
+  // Models test their masks in the middle of a step. That should not flush the step in two.
+  return !value.from_parameter && cell.written_in != epoch_ && ++partial_flushes_ <= kMaxPartialFlushes;
+}
+
+void Engine::materialize(const at::Tensor& tensor) {
+  TORCH_CHECK(diverted_ == nullptr, kCannotRun);
+  const Location line = locate();
+  std::unique_lock lock(mutex_);
+  raise_if_failed();
+  const LazyPtr& value = cell_of(tensor).content().value;
+  while (value && value->is_pending()) {
+    TORCH_CHECK(!dry_run_ || !value->from_parameter, "plait.explain runs nothing, but ",
+                to_string(with_backward_line(line)),
+                " reads a value that depends on the parameters. Leave that read out of the function, and return "
+                "the tensor instead.");
+    if (dry_run_ || runs_only_ancestors(*value, cell_of(tensor))) {
+      launch(value.get());
+      PLAIT_ASSERT(!value->is_pending());
+    } else {
+      lock.unlock();
+      sync();
+      lock.lock();
+    }
+  }
+  if (!value) return;
+  if (value->buffer) runtime_.wait_for(value->buffer->execution);
+  raise_if_failed();
+  value->rethrow_if_failed();
+}
+
+void Engine::launch(const Lazy* target) {
+  while (peers_ != nullptr && Flush::is_shared(trace_, target)) {
+    // Every process then knows of the same failures.
+    runtime_.wait_for_commits();
+    raise_if_failed();
+    launch(target, Flush::Scope::shared);
+    if (target != nullptr) return;
+  }
+  launch(target, Flush::Scope::all);
+}
+
+void Engine::launch(const Lazy* target, Flush::Scope scope) {
+  const bool shared = scope == Flush::Scope::shared;
+  const bool by_all = shared || peers_ == nullptr;
+  auto flush = std::make_unique<Flush>(trace_, target, scope);
+  std::unique_ptr<Execution> execution;
+  try {
+    if (shared) agreement_->agree(flush, trace_, target);
+    if (flush->empty()) return;
+    if (dry_run_) dry_run_->add(*flush, programs_.graph_of(*flush, by_all), /*runs=*/true);
+    std::vector<Input> inputs = flush->inputs();
+    if (shared) agreement_->restrict_donation(inputs);
+    execution = runtime_.prepare(programs_.get(*flush, by_all), std::move(inputs), flush->scalars(), shared);
+  } catch (const c10::OutOfMemoryError&) {
+    // As if the step's first op had run out, so that an optimizer's new state is still good for a smaller batch.
+    const auto uses_weights = [](const Entry* entry) {
+      const auto uses_parameters = [](const LazyPtr& value) { return value->from_parameter; };
+      return std::ranges::any_of(entry->operands, uses_parameters) &&
+             !std::ranges::all_of(entry->operands, uses_parameters);
+    };
+    const auto first = std::ranges::find_if(flush->running(), uses_weights);
+    const uint64_t serial = (first != flush->running().end() ? *first : flush->running().front())->serial;
+    trace_.merge(flush->take_back());
+    trace_.fail_from(serial, std::current_exception());
+    throw;
+  } catch (...) {
+    // The graph fails as a whole, or every later step would meet it again.
+    const uint64_t first = flush->empty() ? serial_ + 1 : flush->running().front()->serial;
+    for (const Entry* entry : flush->running()) {
+      for (const LazyPtr& result : entry->results) result->error = std::current_exception();
+    }
+    trace_.merge(flush->take_back());
+    trace_.fail_from(first, std::current_exception());
+    throw;
+  }
+  execution->profile = profile_;
+  execution->locations.reserve(flush->running().size());
+  for (const Entry* entry : flush->running()) execution->locations.push_back(entry->location);
+  // What one process runs alone must not change how the others' programs see an upload.
+  flush->hand_over(execution->outputs(), /*uploads=*/by_all);
+  // A worker lets go of the flush as soon as it has committed.
+  const std::vector<LazyPtr> touched = shared ? flush->inputs_and_outputs() : std::vector<LazyPtr>{};
+  execution->undo = std::move(flush);
+  runtime_.launch(std::move(execution));
+  if (shared) agreement_->keep(touched);
+}
+
+void Engine::raise_if_failed() {
+  const std::vector<std::unique_ptr<Execution>> failed = runtime_.take_failed();
+  if (failed.empty()) return;
+  const Execution& first = *failed.front();
+  PLAIT_ASSERT(first.failure.has_value());
+  std::exception_ptr error = first.failure->error;
+  uint64_t serial = 0;
+  if (first.undo) {
+    serial = static_cast<Flush&>(*first.undo).running()[std::max(first.failure->origin, 0)]->serial;
+  } else {
+    error = too_late_to_undo(error);
+    for (const BufferPtr& output : first.outputs()) output->error = error;
+  }
+  for (auto execution = failed.rbegin(); execution != failed.rend(); ++execution) {
+    if ((*execution)->undo) trace_.merge(static_cast<Flush&>(*(*execution)->undo).take_back());
+  }
+  trace_.fail_from(serial, error);
+  std::rethrow_exception(error);
+}
+
+void Engine::flush_if_due(c10::ArrayRef<c10::IValue> arguments) {
+  const auto is_updated_weight = [&](const c10::IValue& argument) {
+    if (!argument.isTensor() || !is_plait(argument.toTensor()) || !argument.toTensor().requires_grad())
+      return false;
+    const Cell& cell = cell_of(argument.toTensor());
+    return cell.written_in == epoch_ && cell.parameter;
+  };
+  if (diverted_ != nullptr) return;
+  for (size_t i = 0; chooses_shardings_ && c10::GradMode::is_enabled() && i < arguments.size(); ++i) {
+    if (arguments[i].isTensor()) free_for_training(arguments[i].toTensor());
+  }
+  if (too_long_ || (c10::GradMode::is_enabled() && std::ranges::any_of(arguments, is_updated_weight))) sync();
+}
+
+std::shared_ptr<Profile> Engine::exchange_profile(std::shared_ptr<Profile> profile) {
+  const std::scoped_lock lock(mutex_);
+  TORCH_CHECK(!profile || !profile_, "plait.trace: another trace is being taken.");
+  runtime_.wait_for_all();
+  return std::exchange(profile_, std::move(profile));
+}
+
+void Engine::choose_shardings(AutoSharding options) {
+  const std::scoped_lock lock(mutex_);
+  programs_.choose_shardings(std::move(options));
+  chooses_shardings_ = true;
+}
+
+void Engine::begin_dry_run() {
+  wait();
+  const std::scoped_lock lock(mutex_);
+  TORCH_CHECK(!dry_run_, "plait.explain cannot be called within itself.");
+  before_dry_run_ = {runtime_.metrics(), programs_.compiles};
+  dry_run_ = std::make_unique<DryRun>(trace_, serial_);
+}
+
+void Engine::enter_module(std::string name) {
+  const std::scoped_lock lock(mutex_);
+  if (dry_run_) dry_run_->enter_module(std::move(name));
+}
+
+std::vector<PlannedProgram> Engine::end_dry_run() {
+  const std::scoped_lock lock(mutex_);
+  PLAIT_ASSERT(dry_run_ != nullptr);
+  runtime_.wait_for_all();
+  runtime_.set_counts(before_dry_run_);
+  programs_.compiles = before_dry_run_.compiles;
+  ++epoch_;
+  return std::exchange(dry_run_, nullptr)->end(trace_);
+}
+
+SignaturePtr Engine::find_signature(const Key& key) {
+  const std::scoped_lock lock(mutex_);
+  const SignaturePtr* known = signatures_.find(key);
+  return known != nullptr ? *known : nullptr;
+}
+
+void Engine::count_gathered(const std::string& op) {
+  const std::scoped_lock lock(mutex_);
+  ++gathered_on_host_[op];
+}
+
+Report Engine::report() {
+  wait();
+  const std::scoped_lock lock(mutex_);
+  Report now{runtime_.metrics(), programs_.compiles};
+  for (const auto& [op, count] : gathered_on_host_) now.counts.gathered_ops[op] += count;
+  return now;
+}
+
+void Engine::reset_report() {
+  wait();
+  const std::scoped_lock lock(mutex_);
+  runtime_.reset_metrics();
+  programs_.compiles = 0;
+  gathered_on_host_.clear();
+}
+
+}  // namespace plait

@@ -1,0 +1,120 @@
+// The one owner of the device's state: the trace, the caches and the runtime.
+//
+// One mutex guards it. Whoever holds that must never need Python's GIL, since a thread that has the GIL may be
+// waiting for the mutex. That rules out Meta kernels, and copying a user's tensor handle, which can touch its
+// Python object.
+#pragma once
+
+#include <mutex>
+
+#include "device/launch/agreement.h"
+#include "device/launch/program_cache.h"
+#include "device/record/dry_run.h"
+#include "device/record/view_plan.h"
+#include "runtime/runtime.h"
+
+namespace plait {
+
+struct Report : Metrics {
+  int64_t compiles = 0;
+};
+
+class Engine {
+ public:
+  // Once a process.
+  // `peers` is null if it is the only one.
+  static void start(const std::vector<c10::Device>& places, Peers* peers);
+  static bool started();
+  static Engine& get();
+
+  const Topology& topology() const { return runtime_.topology(); }
+  Peers* peers() const { return peers_; }
+  Runtime& runtime() { return runtime_; }
+
+  // These take the mutex, and raise the error of a step that has failed.
+  // Launches all that is pending for the tensors that are alive.
+  void sync();
+  // Waits for what has been launched.
+  void wait();
+  // Waits until the tensor's storage is on the host or computed.
+  void materialize(const at::Tensor& tensor);
+  Report report();
+  void reset_report();
+
+  // From now on, the runs go into `profile`, which may be null. Waits for those before, and gives their profile.
+  std::shared_ptr<Profile> exchange_profile(std::shared_ptr<Profile> profile);
+  void choose_shardings(AutoSharding options);
+
+  // Between these, a sync compiles and runs nothing, and only what depends on no parameter can be read.
+  void begin_dry_run();
+  void enter_module(std::string name);
+  std::vector<PlannedProgram> end_dry_run();
+
+  // To be called before an op is recorded. Flushes a trace that has grown too long, and a step that was never
+  // synced when the next one starts to use the new weights.
+  void flush_if_due(c10::ArrayRef<c10::IValue> arguments);
+  SignaturePtr find_signature(const Key& key);
+  void count_gathered(const std::string& op);
+
+  // While it lives, this thread's ops go to another trace, and whatever would run them throws.
+  class Diversion {
+   public:
+    explicit Diversion(Trace& trace) : outer_(std::exchange(diverted_, &trace)) {}
+    ~Diversion() { diverted_ = outer_; }
+    Diversion(const Diversion&) = delete;
+    Diversion& operator=(const Diversion&) = delete;
+
+   private:
+    Trace* outer_;
+  };
+
+  // Says which line of the user's code is running on this thread.
+  Location (*locate)() = [] { return Location::unknown; };
+  // Called before an error from a Meta kernel or a user's function is passed over. Ctrl-C must not be.
+  bool (*dismiss)(const std::exception&) = [](const std::exception& /*error*/) { return true; };
+
+ private:
+  friend class Recorder;
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  Engine(const std::vector<c10::Device>& places, Peers* peers);
+
+  std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
+  void free_for_training(const at::Tensor& tensor);
+  // These need the mutex.
+  Trace& current_trace() { return diverted_ != nullptr ? *diverted_ : trace_; }
+  bool runs_only_ancestors(const Lazy& value, const Cell& cell);
+  void launch(const Lazy* target);
+  void launch(const Lazy* target, Flush::Scope scope);
+  void raise_if_failed();
+
+  std::mutex mutex_;
+  Peers* peers_;
+  Runtime runtime_;
+  Agreement* agreement_ = nullptr;
+  ProgramCache programs_;
+  SignatureCache signatures_;
+  ViewPlanner views_{signatures_};
+  Trace trace_;
+  static inline thread_local Trace* diverted_ = nullptr;
+  uint64_t serial_ = 0;
+  // Counts the full flushes.
+  std::atomic<uint64_t> epoch_{1};
+  // Since the last of them.
+  int64_t partial_flushes_ = 0;
+  int64_t lone_flushes_ = 0;
+  int64_t uploaded_bytes_ = 0;
+  size_t captured_ops_ = 0;
+  bool uses_parameters_ = false;
+  std::atomic<bool> too_long_{false};
+  // The annotated parameters.
+  std::vector<std::pair<WeakTensor, c10::weak_intrusive_ptr<Cell>>> parameters_;
+  std::map<std::string, int64_t> gathered_on_host_;
+  std::shared_ptr<Profile> profile_;
+  std::atomic<bool> chooses_shardings_{false};
+  std::unique_ptr<DryRun> dry_run_;
+  // What a dry run's reads must not change.
+  Report before_dry_run_;
+};
+
+}  // namespace plait

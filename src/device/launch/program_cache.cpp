@@ -1,0 +1,78 @@
+#include "device/launch/program_cache.h"
+
+#include <algorithm>
+
+#include "base/message.h"
+#include "compiler/compile.h"
+
+namespace plait {
+namespace {
+
+// An eighth of the cache, so that the few programs of one loop all fit, however large they are.
+constexpr size_t kMaxProgramCost = 75'000;
+constexpr int kVersionsBeforeWarning = 12;
+constexpr size_t kMaxWatchedSteps = 32;
+
+std::string describe(const Graph& graph, const Node& node) {
+  const auto type = [&](ValueId id) { return to_string(graph.type(id)); };
+  return concat(to_string(graph, node), node.operands.empty() ? "" : " on ", join(node.operands, ", ", type));
+}
+
+std::string first_difference(const Graph& before, const Graph& now) {
+  const auto same = [](const Node& a, const Node& b) { return a.call == b.call && a.operands == b.operands; };
+  const auto [was, is] = std::ranges::mismatch(before.nodes, now.nodes, same);
+  if (was != before.nodes.end() && is != now.nodes.end()) {
+    return concat("What changes first is at ", to_string(is->location), ":\n  was ", describe(before, *was),
+                  "\n  now ", describe(now, *is), "\nPadding inputs to a few fixed shapes usually helps.");
+  }
+  const std::string where = to_string(now.nodes.back().location);
+  if (before.nodes.size() == now.nodes.size()) {
+    return concat("The ops up to ", where, " are the same, but the shardings of their inputs, or the results that ",
+                  "are kept, change.");
+  }
+  return concat("The number of ops up to ", where, " went from ", before.nodes.size(), " to ", now.nodes.size(),
+                ".");
+}
+
+}  // namespace
+
+std::shared_ptr<const Executable> ProgramCache::get(const Flush& flush, bool by_all) {
+  // One process alone must not be given a program that was split for all.
+  Key alone;
+  if (automatic_ && !by_all) (alone = flush.key()).push_back(-1);
+  const Key& key = alone.empty() ? flush.key() : alone;
+  if (const auto* known = programs_.find(key)) return *known;
+  Graph graph = graph_of(flush, by_all);
+  if (!warned_ && !graph.nodes.empty()) watch_for_recompiling(graph);
+  auto executable = std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_);
+  ++compiles;
+  const size_t cost = (executable->steps.size() + 4) * (topology_.local_count + 1);
+  return programs_.insert(key, executable, std::min(cost, kMaxProgramCost));
+}
+
+Graph ProgramCache::graph_of(const Flush& flush, bool by_all) const {
+  if (!automatic_ || !by_all) return flush.graph();
+  try {
+    return plait::choose_shardings(flush.graph(), flush.donated(), *automatic_);
+  } catch (const std::invalid_argument& nothing_fits) {
+    C10_THROW_ERROR(OutOfMemoryError, nothing_fits.what());
+  }
+}
+
+void ProgramCache::choose_shardings(AutoSharding options) {
+  automatic_ = std::move(options);
+  programs_ = decltype(programs_)(kCapacity);
+}
+
+void ProgramCache::watch_for_recompiling(const Graph& graph) {
+  if (steps_.size() > kMaxWatchedSteps) steps_.clear();
+  Versions& step = steps_[{graph.nodes.front().location, graph.nodes.back().location}];
+  if (++step.count == kVersionsBeforeWarning - 1) step.last = graph;
+  if (step.count < kVersionsBeforeWarning) return;
+  TORCH_WARN("plait has compiled one step ", step.count, " times, which is slow. ",
+             first_difference(step.last, graph));
+  warned_ = true;
+  steps_.clear();
+}
+
+}  // namespace plait

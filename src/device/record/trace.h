@@ -1,0 +1,45 @@
+// The ops that have been recorded and not yet launched.
+#pragma once
+
+#include <vector>
+
+#include "device/record/signature.h"
+
+namespace plait {
+
+using Scalars = c10::SmallVector<c10::IValue, 2>;
+using Lazies = c10::SmallVector<LazyPtr, 3>;
+
+struct Entry {
+  SignaturePtr signature;
+  Lazies operands;
+  Lazies results;
+  Scalars scalars;
+  Location location;
+  // Counts up over the life of the process.
+  uint64_t serial;
+  uint64_t fingerprint;
+};
+
+// What a cell held before it was written to, so that the write can be undone.
+struct Write {
+  c10::weak_intrusive_ptr<Cell> cell;
+  Content before;
+  // That of the last entry recorded before it.
+  uint64_t serial;
+};
+
+struct Trace {
+  std::vector<Entry> entries;
+  std::vector<Write> writes;
+
+  // Takes back a trace that was launched and did not go through.
+  void merge(Trace other);
+  // The cell's writes can no longer be undone.
+  void forget_writes(const Cell& cell);
+  // Does what an exception from the entry with this serial would have done in eager PyTorch: no write from then on
+  // has happened. Whatever depends on the entry has failed; everything else is pending again.
+  void fail_from(uint64_t serial, const std::exception_ptr& error);
+};
+
+}  // namespace plait

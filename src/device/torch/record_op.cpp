@@ -1,0 +1,204 @@
+#include "device/torch/record_op.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/native/Resize.h>
+
+#include <bit>
+
+#include "device/record/recorder.h"
+#include "device/torch/infer.h"
+#include "device/torch/run_on_host.h"
+#include "device/torch/transfer.h"
+
+namespace plait {
+namespace {
+
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+enum Kind : uint8_t { kNone, kTensor, kList, kBool, kInt, kDouble, kComplex, kText, kOther };
+
+void append_value(Key& key, const c10::IValue& value, bool lifted) {
+  const auto add = [&](Kind kind, auto... numbers) {
+    key.push_back(kind);
+    if (!lifted) (key.push_back(std::bit_cast<int64_t>(numbers)), ...);
+  };
+  if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    key.push_back(kTensor + (tensor.is_cpu() ? 16 : 0) +
+                  (tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 32 : 0));
+    append_geometry(key, tensor);
+  } else if (value.isList()) {
+    key.insert(key.end(), {kList, static_cast<int64_t>(value.toListRef().size())});
+    for (const c10::IValue& item : value.toListRef()) append_value(key, item, false);
+  } else if (value.isBool()) {
+    add(kBool, static_cast<int64_t>(value.toBool()));
+  } else if (value.isInt()) {
+    add(kInt, value.toInt());
+  } else if (value.isDouble()) {
+    add(kDouble, value.toDouble());
+  } else if (value.isComplexDouble()) {
+    add(kComplex, value.toComplexDouble().real(), value.toComplexDouble().imag());
+  } else if (value.isString()) {
+    key.push_back(kText);
+    append_list(key, value.toStringRef());
+  } else {
+    key.push_back(value.isNone() ? kNone : kOther);
+  }
+}
+
+SignaturePtr signature_for(const c10::OperatorHandle& op, const OpTraits& traits, Arguments arguments) {
+  thread_local Key key;
+  key.assign({traits.name_hash, static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
+  for (size_t i = 0; i < arguments.size(); ++i) append_value(key, arguments[i], traits.arguments[i].lifted);
+  if (SignaturePtr known = Engine::get().find_signature(key)) return known;
+  Key own = key;  // the Meta kernel may record ops of its own
+  Signature signature = infer_signature(op, traits, arguments);
+  return Recorder().signatures().insert(std::move(own), std::move(signature));
+}
+
+// CPU tensors may change before the graph runs, so their values are taken now.
+struct HostValues {
+  Scalars scalars;
+  // In the order in which they appear among the operands.
+  c10::SmallVector<at::Tensor, 2> uploads;
+
+  HostValues(const OpTraits& traits, const Call& call, Arguments arguments) {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const c10::IValue& value = arguments[i];
+      if (std::holds_alternative<Lifted>(call.arguments[i].value)) {
+        const bool is_private = !value.isTensor() || value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+        scalars.push_back(is_private ? value : snapshot(value.toTensor()));
+        continue;
+      }
+      for_each_tensor(value, [&](const at::Tensor& tensor) {
+        if (!tensor.defined() || is_plait(tensor)) return;
+        const OpTraits::Argument& about = traits.arguments[i];
+        TORCH_CHECK(tensor.is_cpu() && !about.written &&
+                        (tensor.dim() == 0 || tensor.numel() == 0 || about.takes_cpu_indices),
+                    "Expected all tensors to be on the same device, but ", traits.name, " got '",
+                    call.arguments[i].name, "' on ", tensor.device(),
+                    " and others on plait:0. Move it with .to(plait.device()).");
+        uploads.push_back(snapshot(tensor));
+      });
+    }
+  }
+};
+
+// An op that turns integers into floats would use the default dtype of the time when it runs. Gives whether an
+// argument was converted.
+bool promote_integers(const OpTraits& traits, const Signature& signature, c10::IValue* arguments) {
+  const c10::ScalarType wanted = c10::get_default_dtype_as_scalartype();
+  if (!traits.pointwise || signature.results.empty() || to_torch(signature.results[0]->type.dtype) != wanted)
+    return false;
+  c10::SmallVector<size_t, 4> integers;
+  for (size_t i = 0; i < traits.arguments.size(); ++i) {
+    if (!arguments[i].isTensor() || !is_plait(arguments[i].toTensor())) continue;
+    // A float among them, or as `out`, has decided the result's dtype.
+    if (!at::isIntegralType(arguments[i].toTensor().scalar_type(), /*includeBool=*/true)) return false;
+    if (signature.call->arguments[i].name != "condition") integers.push_back(i);
+  }
+  for (const size_t i : integers) arguments[i] = arguments[i].toTensor().to(wanted);
+  return !integers.empty();
+}
+
+void resize_out_arguments(const Signature& signature, Arguments arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Argument& argument = signature.call->arguments[i];
+    if (!std::holds_alternative<Fresh>(argument.value)) continue;
+    const Layout& layout = *signature.results[argument.written_result];
+    const at::Tensor& out = arguments[i].toTensor();
+    if (at::native::resize_output(out, layout.type.shape)) out.as_strided_(layout.type.shape, layout.strides);
+  }
+}
+
+// Ids that came from the host can be checked now. Python then stops where it would on the CPU, before an optimizer
+// has counted the step or made state from its gradients.
+void check_known_ids(const OpTraits& traits, const Lazies& operands, Arguments arguments) {
+  const auto extremes = operands.size() < 2 ? std::nullopt : operands[1]->extremes;
+  if (!extremes) return;
+  const auto [least, greatest] = *extremes;
+  const Shape& shape = operands[0]->type->shape;
+  if (traits.family == "embedding") {
+    TORCH_CHECK_INDEX(least >= 0 && greatest < shape[0], "index out of range in self");
+  } else if (traits.family == "nll_loss_forward") {
+    for (const int64_t id : {least, greatest}) {
+      TORCH_CHECK_INDEX((id >= 0 && id < shape.back()) || id == arguments[4].toInt(), "Target ", id,
+                        " is out of bounds.");
+    }
+  }
+}
+
+// Gives a tensor for each result that is not written to an argument.
+Tensors record(const OpTraits& traits, const SignaturePtr& signature, Arguments arguments, HostValues host) {
+  const std::vector<Argument>& formals = signature->call->arguments;
+  Recorder recorder;
+  Lazies operands;
+  size_t next_upload = 0;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!std::holds_alternative<Operand>(formals[i].value) && !std::holds_alternative<Operands>(formals[i].value))
+      continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (!tensor.defined()) return;
+      operands.push_back(is_plait(tensor) ? recorder.read(tensor) : recorder.upload(host.uploads[next_upload++]));
+    });
+  }
+  check_known_ids(traits, operands, arguments);
+  Lazies results = recorder.append(signature, std::move(operands), std::move(host.scalars));
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    int result = formals[i].written_result;
+    if (result < 0) continue;
+    for_each_tensor(arguments[i],
+                    [&](const at::Tensor& tensor) { recorder.write(tensor, std::move(results[result++])); });
+  }
+  Tensors tensors(results.size());
+  for (size_t r = 0; r < results.size(); ++r) {
+    if (results[r] && results[r]->type->dtype != DType::absent)
+      tensors[r] = new_tensor(signature->results[r], results[r]);
+  }
+  return tensors;
+}
+
+// As in `zeros_like(x, device="cpu")`.
+bool names_another_device(Arguments arguments) {
+  return std::ranges::any_of(
+      arguments, [](const c10::IValue& value) { return value.isDevice() && !value.toDevice().is_privateuseone(); });
+}
+
+}  // namespace
+
+void record_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (!op.operator_name().name.starts_with("aten::")) return run_on_host(op, stack);
+  const OpTraits& traits = traits_of(op);
+  const size_t count = traits.arguments.size();
+  const Arguments arguments = torch::jit::last(*stack, count);
+  if (names_another_device(arguments)) {
+    constexpr c10::DispatchKey kComposite = c10::DispatchKey::CompositeExplicitAutograd;
+    return op.hasKernelForDispatchKey(kComposite) ? op.callBoxedForDispatchKey(kComposite, *stack)
+                                                  : run_on_host(op, stack);
+  }
+  Engine::get().flush_if_due(arguments);
+  SignaturePtr signature = traits.runs_on_host ? nullptr : signature_for(op, traits, arguments);
+  if (signature && signature->call && promote_integers(traits, *signature, stack->data() + stack->size() - count))
+    signature = signature_for(op, traits, arguments);
+  if (!signature || !signature->call) return run_on_host(op, stack);
+
+  HostValues host(traits, *signature->call, arguments);
+  resize_out_arguments(*signature, arguments);
+  Tensors results = record(traits, signature, arguments, std::move(host));
+  for (size_t i = 0; i < count; ++i) {
+    const int result = signature->call->arguments[i].written_result;
+    if (result >= 0 && arguments[i].isTensor()) results[result] = arguments[i].toTensor();
+  }
+  torch::jit::drop(*stack, count);
+  auto* next = results.begin();
+  for (const int length : signature->return_lengths) {
+    if (length < 0) {
+      stack->emplace_back(std::move(*next++));
+    } else {
+      stack->emplace_back(std::vector<at::Tensor>(next, next + length));
+      next += length;
+    }
+  }
+}
+
+}  // namespace plait

@@ -1,0 +1,122 @@
+#include "runtime/cpu/matmul.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/ones.h>
+
+#include <future>
+
+#include "runtime/cpu/vector/matrices.h"
+#include "runtime/kernel.h"
+#include "runtime/threads.h"
+
+namespace plait {
+namespace {
+
+// Up to this many multiply-adds, the way to MKL's kernel takes a good part of its time.
+constexpr int64_t kSmallMatmul = 1 << 20;
+
+// MKL is slower on AMD's processors than on Intel's, where plait's kernel has not been measured against it.
+bool beats_mkl() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && at::get_num_threads() == 1;
+#else
+  return false;
+#endif
+}
+
+// Of float32 matrices, or of batches of them.
+bool suits_own_matmul(const at::Tensor& a, const at::Tensor& b) {
+  if (matrix_kernels() == nullptr || !a.is_cpu()) return false;
+  // Packing a panel does not pay for a few rows or columns.
+  const bool fills_tiles = a.size(-2) >= 12 && a.size(-1) > 0 && b.size(-1) >= 16;
+  return fills_tiles && (a.numel() * b.size(-1) <= kSmallMatmul || beats_mkl());
+}
+
+void own_matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& result, bool adds) {
+  for (int64_t batch = 0; batch < (a.dim() == 3 ? a.size(0) : 1); ++batch) {
+    const auto matrix = [&](const at::Tensor& t) -> Matrix {
+      return {static_cast<float*>(t.data_ptr()) + batch * t.stride(0), t.size(-2), t.size(-1), t.stride(-2),
+              t.stride(-1)};
+    };
+    matrix_kernels()->multiply(matrix(a), matrix(b), matrix(result), adds, this_threads_scratch);
+  }
+}
+
+// For mm, bmm, and an addmm that scales nothing.
+Kernel matmul_kernel(const Graph& program, const Node& node) {
+  const bool adds = node.is("aten::addmm");
+  const Op op(program, node);
+  const bool is_plain =
+      adds ? op.number("beta", 0) == 1 && op.number("alpha", 0) == 1 : node.is("aten::mm") || node.is("aten::bmm");
+  const auto is_float = [&](ValueId id) { return program.type(id).dtype == DType::float32; };
+  if (!is_plain || !std::ranges::all_of(node.operands, is_float)) return {};
+  return [adds, general = aten_kernel(node)](Frame& frame) {
+    const at::Tensor& a = frame.operands[adds ? 1 : 0];
+    const at::Tensor& b = frame.operands[adds ? 2 : 1];
+    if (!suits_own_matmul(a, b)) return general(frame);
+    const at::Tensor& result = frame.results[0] = frame.new_result();
+    if (adds) result.copy_(frame.operands[0]);
+    own_matmul(a, b, result, adds);
+  };
+}
+
+// ATen's kernel wants strides that are multiples of 16 bytes, which an uneven shard does not have.
+void grouped_mm(Frame& frame) {
+  const at::Tensor& a = frame.operands[0];
+  const at::Tensor& b = frame.operands[1];
+  if (a.dim() == 3 && b.dim() == 3) {
+    frame.results[0] = a.bmm(b);
+    return;
+  }
+  const at::Tensor& result = frame.results[0] = frame.new_result().zero_();
+  const at::Tensor ends = frame.operands[2].to(at::kCPU, at::kLong);
+  const Value& by_group = a.dim() == 3   ? frame.operand_value(0)
+                          : b.dim() == 3 ? frame.operand_value(1)
+                                         : frame.result_value();
+  if (by_group.type.shape[0] == 0) return;
+  const Range own = frame.ranges(by_group, 0)[0];
+  int64_t start = own.start == 0 ? 0 : ends[own.start - 1].item<int64_t>();
+  for (int64_t group = 0; group < own.size(); ++group) {
+    const auto end = ends[own.start + group].item<int64_t>();
+    if (b.dim() == 3) {
+      result.slice(0, start, end).addmm_(a.slice(0, start, end), b[group]);
+    } else if (a.dim() == 3) {
+      result.slice(1, start, end).addmm_(a[group], b.slice(1, start, end));
+    } else {
+      result[group].addmm_(a.slice(1, start, end), b.slice(0, start, end));
+    }
+    start = end;
+  }
+}
+
+}  // namespace
+
+double matmul_rate(int threads) {
+  constexpr int64_t kSize = 768;
+  constexpr std::chrono::milliseconds kDuration{150};
+  const auto measure = [&] {
+    use_threads(threads);
+    const at::Tensor square = at::ones({kSize, kSize}, at::kFloat);
+    at::Tensor result = square.clone();
+    std::vector<std::chrono::duration<double>> times;
+    const auto first = std::chrono::steady_clock::now();
+    for (auto start = first; start - first < kDuration; start = std::chrono::steady_clock::now()) {
+      suits_own_matmul(square, square) ? own_matmul(square, square, result, false)
+                                       : static_cast<void>(at::mm_out(result, square, square));
+      times.emplace_back(std::chrono::steady_clock::now() - start);
+    }
+    std::ranges::sort(times);
+    return 2.0 * kSize * kSize * kSize / times[times.size() / 2].count();
+  };
+  return std::async(std::launch::async, measure).get();  // so that the caller keeps its own threads
+}
+
+void add_matmul_kernels(KernelTable& table) {
+  table["mm"] = table["bmm"] = table["addmm"] = matmul_kernel;
+  table["_grouped_mm"] = [](const Graph& program, const Node& node) {
+    return Op(program, node).tensor("bias") ? Kernel() : grouped_mm;
+  };
+}
+
+}  // namespace plait

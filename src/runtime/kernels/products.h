@@ -1,9 +1,0 @@
-#pragma once
-
-namespace plait {
-
-// The median FLOP/s of a large float32 product on a CPU device with that many threads, by the kernel that it would
-// use.
-double product_rate(int threads);
-
-}  // namespace plait

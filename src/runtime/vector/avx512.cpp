@@ -1,9 +1,0 @@
-// Built with that instruction set switched on, on x86-64 alone.
-#ifdef __x86_64__
-#define CPU_CAPABILITY AVX512
-#define CPU_CAPABILITY_AVX512
-#include "runtime/vector/attention_body.h"
-
-plait::Loop plait::avx512_loop_for(Primitive op) { return CPU_CAPABILITY::select_loop(op); }
-const plait::MatrixKernels* plait::avx512_matrix_kernels() { return &CPU_CAPABILITY::kMatrixKernels; }
-#endif
