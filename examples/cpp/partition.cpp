@@ -8,8 +8,8 @@ int main() {
   const plait::Mesh mesh = plait::Mesh::of_sizes({{"dp", 64}, {"tp", 8}}, 512);
   plait::Graph graph;
   const auto input = [&](const plait::Shape& shape, const plait::PartitionSpec& spec) {
-    const auto placement = std::make_shared<plait::Placement>(mesh.sharding(spec, shape, "input"));
-    return graph.add_input({{shape, plait::DType::float32}, placement});
+    const auto constraint = std::make_shared<plait::Constraint>(mesh.sharding(spec, shape, "input"));
+    return graph.add_input({{shape, plait::DType::float32}, constraint});
   };
   const plait::ValueId x = input({4096, 1024}, {"dp", "tp"});
   const plait::ValueId w = input({1024, 256}, {"tp", {}});

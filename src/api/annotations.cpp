@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "api/constraint.h"
 #include "api/linear_op.h"
-#include "api/placement.h"
 #include "base/message.h"
 #include "device/record/recorder.h"
 #include "plait/fsdp.h"
@@ -12,25 +12,25 @@
 namespace plait {
 namespace {
 
-at::Tensor annotated_both_ways(const at::Tensor& tensor, const PlacementPtr& placement, bool parameter) {
+at::Tensor annotated_both_ways(const at::Tensor& tensor, const ConstraintPtr& constraint, bool parameter) {
   const auto forward = [&](const at::Tensor& input) {
     Recorder recorder;
     at::Tensor result = new_tensor(contiguous_layout(type_of(input)), recorder.read(input));
-    recorder.annotate(result, placement, parameter);
+    recorder.annotate(result, constraint, parameter);
     return result;
   };
   return apply_linear(tensor, forward, [=](const at::Tensor& gradient) {
-    return annotated_both_ways(gradient, placement, parameter);
+    return annotated_both_ways(gradient, constraint, parameter);
   });
 }
 
-at::Tensor hinted_both_ways(const at::Tensor& tensor, const PlacementPtr& placement) {
+at::Tensor hinted_both_ways(const at::Tensor& tensor, const ConstraintPtr& constraint) {
   const auto forward = [&](const at::Tensor& input) {
     Recorder recorder;
-    return new_tensor(layout_like(input), recorder.constrain(recorder.read(input), placement));
+    return new_tensor(layout_like(input), recorder.constrain(recorder.read(input), constraint));
   };
   return apply_linear(tensor, forward,
-                      [=](const at::Tensor& gradient) { return hinted_both_ways(gradient, placement); });
+                      [=](const at::Tensor& gradient) { return hinted_both_ways(gradient, constraint); });
 }
 
 Stage stage_on(const Mesh& mesh, std::optional<int64_t> index) {
@@ -39,14 +39,14 @@ Stage stage_on(const Mesh& mesh, std::optional<int64_t> index) {
 
 bool is_weight(const at::Tensor& tensor) { return base_of(tensor).is_leaf() && base_of(tensor).requires_grad(); }
 
-// The placement, and whether it is a parameter's. A bad spec is refused before a wrong device.
-std::pair<PlacementPtr, bool> checked_mark(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
-                                           std::optional<bool> said_parameter, const std::string& caller) {
+// The constraint, and whether it is a parameter's. A bad spec is refused before a wrong device.
+std::pair<ConstraintPtr, bool> checked_mark(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
+                                            std::optional<bool> said_parameter, const std::string& caller) {
   if (!tensor.defined()) check_on_device(tensor, caller);
   const bool parameter = said_parameter ? *said_parameter : is_weight(tensor);
-  PlacementPtr placement = placement_for(type_of(tensor), mesh, spec, parameter, caller);
+  ConstraintPtr constraint = constraint_for(type_of(tensor), mesh, spec, parameter, caller);
   check_on_device(tensor, caller);
-  return {std::move(placement), parameter};
+  return {std::move(constraint), parameter};
 }
 
 Sharding leading_sharding(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading) {
@@ -59,24 +59,24 @@ Sharding leading_sharding(const at::Tensor& tensor, const Mesh& mesh, PartitionS
 // Not the stand-ins of vmap and torch.func.grad.
 bool can_be_hinted(const at::Tensor& tensor) { return is_plait(tensor) && tensor.has_storage(); }
 
-PlacementPtr hint_for(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,
-                      std::optional<int64_t> stage) {
-  Placement placement{leading_sharding(tensor, mesh, leading), {}, /*open=*/true};
-  placement.data_axes =
-      without(placement.sharding.tiled_axes(), mesh.knows("tp") ? mesh.axes({"tp"}, "parallelize") : Axes{});
-  placement.sharding.stage = stage_on(mesh, stage);
-  return std::make_shared<Placement>(std::move(placement));
+ConstraintPtr hint_for(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,
+                       std::optional<int64_t> stage) {
+  Constraint constraint{leading_sharding(tensor, mesh, leading), {}, /*open=*/true};
+  constraint.data_axes =
+      without(constraint.sharding.tiled_axes(), mesh.knows("tp") ? mesh.axes({"tp"}, "parallelize") : Axes{});
+  constraint.sharding.stage = stage_on(mesh, stage);
+  return std::make_shared<Constraint>(std::move(constraint));
 }
 
 // What is computed may be split further by propagation.
 void shard_unless_annotated(const at::Tensor& tensor, const Sharding& sharding) {
-  Placement placement{sharding, sharding.tiled_axes()};
+  Constraint constraint{sharding, sharding.tiled_axes()};
   Recorder recorder;
   const Cell& cell = cell_of(tensor);
   const LazyPtr& value = cell.content().value;
   if (!value || value->per_device || cell.content().annotation || Recorder::annotation_of(tensor)) return;
-  placement.open = !value->host.defined();
-  recorder.annotate(tensor, std::make_shared<Placement>(std::move(placement)), /*parameter=*/false);
+  constraint.open = !value->host.defined();
+  recorder.annotate(tensor, std::make_shared<Constraint>(std::move(constraint)), /*parameter=*/false);
 }
 
 }  // namespace
@@ -90,12 +90,12 @@ void check_on_device(const at::Tensor& tensor, const std::string& caller) {
 
 at::Tensor mark_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
                          std::optional<bool> said_parameter) {
-  const auto [placement, parameter] = checked_mark(tensor, mesh, spec, said_parameter, "mark_sharding");
+  const auto [constraint, parameter] = checked_mark(tensor, mesh, spec, said_parameter, "mark_sharding");
   {
     Recorder recorder;
     // `weight.data` and `weight.T` are no Parameters, but their storage is a parameter's.
     const bool of_weight = !parameter && cell_of(tensor).parameter && cell_of(tensor).content().annotation;
-    recorder.annotate(tensor, of_weight ? std::make_shared<Placement>(placement->sharding) : placement,
+    recorder.annotate(tensor, of_weight ? std::make_shared<Constraint>(constraint->sharding) : constraint,
                       parameter || of_weight);
   }
   return tensor;  // the copy may need the GIL, so it comes after the mutex is free
@@ -103,9 +103,9 @@ at::Tensor mark_sharding(const at::Tensor& tensor, const Mesh& mesh, const Parti
 
 at::Tensor mark_sharding_with_gradients(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
                                         std::optional<bool> said_parameter) {
-  const auto [placement, parameter] =
+  const auto [constraint, parameter] =
       checked_mark(tensor, mesh, spec, said_parameter, "mark_sharding_with_gradients");
-  return annotated_both_ways(tensor, placement, parameter);
+  return annotated_both_ways(tensor, constraint, parameter);
 }
 
 at::Tensor ShardingSpec::apply(const at::Tensor& tensor) const {
@@ -137,20 +137,21 @@ void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const Partition
   for (const Axes& used : axes) free = without(free, used);
   add_to_largest(axes, shape, free);
   check_on_device(tensor, "parallelize");
-  Placement placement{Sharding::of_axes(shape, axes)};
-  placement.sharding.stage = stage_on(mesh, stage);
-  if (!independent(placement.sharding.axes()))
+  Constraint constraint{Sharding::of_axes(shape, axes)};
+  constraint.sharding.stage = stage_on(mesh, stage);
+  if (!independent(constraint.sharding.axes()))
     refuse("parallelize: 'pp' makes stages, so it cannot also be in the spec ", to_string(spec), ".");
-  Recorder().annotate(tensor, std::make_shared<Placement>(std::move(placement)), /*parameter=*/true);
+  Recorder().annotate(tensor, std::make_shared<Constraint>(std::move(constraint)), /*parameter=*/true);
 }
 
 void hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading, std::optional<int64_t> stage,
           std::optional<int64_t> gradient_stage) {
   if (!can_be_hinted(tensor) || is_per_device(tensor) || is_weight(tensor)) return;
   if (tensor.requires_grad()) {
-    tensor.register_hook([placement = hint_for(tensor, mesh, leading, gradient_stage)](const at::Tensor& gradient) {
-      return can_be_hinted(gradient) ? hinted_both_ways(gradient, placement) : gradient;
-    });
+    tensor.register_hook(
+        [constraint = hint_for(tensor, mesh, leading, gradient_stage)](const at::Tensor& gradient) {
+          return can_be_hinted(gradient) ? hinted_both_ways(gradient, constraint) : gradient;
+        });
   }
   Recorder().hint(tensor, hint_for(tensor, mesh, leading, stage));
 }

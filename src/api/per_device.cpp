@@ -3,8 +3,8 @@
 #include <c10/core/GradMode.h>
 
 #include "api/annotations.h"
+#include "api/constraint.h"
 #include "api/linear_op.h"
-#include "api/placement.h"
 #include "base/message.h"
 #include "compiler/spmd/reshard.h"
 #include "device/record/recorder.h"
@@ -25,34 +25,34 @@ at::Tensor per_device_op(Recorder& recorder, LazyPtr operand, const Call& call, 
   return new_tensor(signature->results[0], recorder.apply(signature, {std::move(operand)}));
 }
 
-Axes omitted_axes(const Placement& placement) {
-  return remaining_axes(placement.sharding.tiled_axes(), global_runtime_device_count());
+Axes omitted_axes(const Constraint& constraint) {
+  return remaining_axes(constraint.sharding.tiled_axes(), global_runtime_device_count());
 }
 
-at::Tensor put_together(const at::Tensor& tensor, const Placement& placement, const Shape& shape,
+at::Tensor put_together(const at::Tensor& tensor, const Constraint& constraint, const Shape& shape,
                         bool sums_replicas);
 
 // The two directions are each other's transposes: copying to the replicas, and summing over them.
-at::Tensor taken_apart(const at::Tensor& tensor, const Placement& placement) {
+at::Tensor taken_apart(const at::Tensor& tensor, const Constraint& constraint) {
   const Shape shape = tensor.sizes().vec();
   const auto forward = [&](const at::Tensor& input) {
     Call call = ops::unary(ops::kToPerDevice);
-    call.set("size", LocalSizes{shape, placement.sharding});
+    call.set("size", LocalSizes{shape, constraint.sharding});
     Key details;
-    append_key(details, placement);
+    append_key(details, constraint);
     Recorder recorder;
-    LazyPtr placed = recorder.constrain(recorder.read(input), std::make_shared<Placement>(placement));
-    return per_device_op(recorder, std::move(placed), call, local_shape(placement.sharding, shape, 0), details);
+    LazyPtr placed = recorder.constrain(recorder.read(input), std::make_shared<Constraint>(constraint));
+    return per_device_op(recorder, std::move(placed), call, local_shape(constraint.sharding, shape, 0), details);
   };
   return apply_linear(tensor, forward,
-                      [=](const at::Tensor& gradient) { return put_together(gradient, placement, shape, true); });
+                      [=](const at::Tensor& gradient) { return put_together(gradient, constraint, shape, true); });
 }
 
-at::Tensor put_together(const at::Tensor& tensor, const Placement& placement, const Shape& shape,
+at::Tensor put_together(const at::Tensor& tensor, const Constraint& constraint, const Shape& shape,
                         bool sums_replicas) {
   const auto forward = [&](const at::Tensor& input) {
-    auto made = std::make_shared<Placement>(placement);
-    if (sums_replicas) made->sharding.partial = omitted_axes(placement);
+    auto made = std::make_shared<Constraint>(constraint);
+    if (sums_replicas) made->sharding.partial = omitted_axes(constraint);
     made->open = sums_replicas;
     Key details;
     append_key(details, *made);
@@ -60,7 +60,7 @@ at::Tensor put_together(const at::Tensor& tensor, const Placement& placement, co
     const TensorType local = type_of(input);
     const SignaturePtr signature =
         recorder.signatures().own(ops::kFromPerDevice, {&local}, {shape, local.dtype}, details, [&](Signature& r) {
-          r.placement = made;
+          r.constraint = made;
           r.per_device = false;
           return ops::unary(ops::kFromPerDevice);
         });
@@ -68,9 +68,9 @@ at::Tensor put_together(const at::Tensor& tensor, const Placement& placement, co
     if (!sums_replicas) recorder.annotate(result, made, /*parameter=*/false);
     return result;
   };
-  const int64_t shares = sums_replicas ? 1 : tile_count(omitted_axes(placement));
+  const int64_t shares = sums_replicas ? 1 : tile_count(omitted_axes(constraint));
   return apply_linear(tensor, forward, [=](const at::Tensor& gradient) {
-    const at::Tensor local = taken_apart(gradient, placement);
+    const at::Tensor local = taken_apart(gradient, constraint);
     return shares == 1 ? local : local.div(shares);
   });
 }
@@ -200,15 +200,15 @@ at::Tensor enable_manual_sharding(const at::Tensor& tensor, const Mesh& mesh, co
   check_on_device(tensor, caller);
   if (is_per_device(tensor))
     refuse(caller, ": the tensor is per-device already. Per-device code cannot be nested.");
-  const PlacementPtr placement =
-      placement_for(type_of(tensor), mesh, spec, tensor.requires_grad() && tensor.is_leaf(), caller);
+  const ConstraintPtr constraint =
+      constraint_for(type_of(tensor), mesh, spec, tensor.requires_grad() && tensor.is_leaf(), caller);
   for (int64_t d = 0; d < tensor.dim(); ++d) {
-    const int64_t tiles = tile_count(axes_of(placement->sharding.dims[d]));
+    const int64_t tiles = tile_count(axes_of(constraint->sharding.dims[d]));
     if (tensor.size(d) % tiles == 0) continue;
     refuse(caller, ": spec ", to_string(spec), " splits dimension ", d, " of shape ", tensor.sizes(), " into ",
            tiles, " unequal parts, but every device must get the same shape. Pad it to a multiple of ", tiles, ".");
   }
-  return taken_apart(tensor, *placement);
+  return taken_apart(tensor, *constraint);
 }
 
 at::Tensor disable_manual_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
@@ -221,9 +221,9 @@ at::Tensor disable_manual_sharding(const at::Tensor& tensor, const Mesh& mesh, c
     refuse(caller, ": shards of shape ", tensor.sizes(), " with spec ", to_string(spec), " make ",
            bracketed(type.shape), ", but full_shape is ", bracketed(*full_shape), ".");
   }
-  const Placement whole{Sharding::replicated(tensor.dim())};
+  const Constraint whole{Sharding::replicated(tensor.dim())};
   return put_together(is_per_device(tensor) ? tensor : taken_apart(tensor, whole),
-                      *placement_for(type, mesh, spec, false, caller), type.shape, /*sums_replicas=*/false);
+                      *constraint_for(type, mesh, spec, false, caller), type.shape, /*sums_replicas=*/false);
 }
 
 DeviceGroups::DeviceGroups(const Mesh& mesh, const AxisList& axes, const std::string& caller)

@@ -2,7 +2,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "api/annotations.h"
-#include "api/placement.h"
+#include "api/constraint.h"
 #include "api/runtime.h"
 #include "base/message.h"
 #include "compiler/compile.h"
@@ -15,10 +15,10 @@
 namespace plait {
 namespace {
 
-// What the compiler would make of a view of a tensor with this placement.
-Sharding sharding_of_view(const TensorType& base, const PlacementPtr& placement, const ViewPlan& plan) {
+// What the compiler would make of a view of a tensor with this constraint.
+Sharding sharding_of_view(const TensorType& base, const ConstraintPtr& constraint, const ViewPlan& plan) {
   Graph graph;
-  ValueId value = graph.add_input({base, std::make_shared<Placement>(placement->sharding)});
+  ValueId value = graph.add_input({base, std::make_shared<Constraint>(constraint->sharding)});
   for (const Chain* chain : {&plan.open, &plan.take, &plan.present}) {
     for (const Link& link : *chain) {
       const ValueId result = graph.add_value({link.signature->results[0]->type});
@@ -42,21 +42,22 @@ std::vector<at::Tensor> held_shards(const at::Tensor& tensor, const Sharding& sh
       shards[device] = view_on_host(shards[device].cpu(), *content.layout, tensor);
     return shards;
   }
-  const bool same = has_layout(tensor, *content.layout) && content.value->buffer->placement->sharding == sharding;
+  const bool same = has_layout(tensor, *content.layout) && content.value->buffer->constraint->sharding == sharding;
   return same ? shards : std::vector<at::Tensor>{};
 }
 
 // `shards` are private copies, by local device. Those of other stages are undefined.
-at::Tensor tensor_of_shards(const TensorType& type, const PlacementPtr& placement, std::vector<at::Tensor> shards) {
+at::Tensor tensor_of_shards(const TensorType& type, const ConstraintPtr& constraint,
+                            std::vector<at::Tensor> shards) {
   const Topology& devices = topology();
-  auto buffer = std::make_shared<Buffer>(type, placement, std::vector<at::Tensor>(devices.device_count()));
+  auto buffer = std::make_shared<Buffer>(type, constraint, std::vector<at::Tensor>(devices.device_count()));
   const LayoutPtr layout = contiguous_layout(type);
   auto value = std::make_shared<Lazy>(type_of(layout));
   if (devices.process_count > 1) {
     // The fingerprint of a replicated tensor covers its data. The replicas of a split one are compared shard by
     // shard.
-    if (placement->sharding.is_replicated()) value->fingerprint = hash_of(shards[0]);
-    for (size_t i = 0; !placement->sharding.is_replicated() && i < shards.size(); ++i)
+    if (constraint->sharding.is_replicated()) value->fingerprint = hash_of(shards[0]);
+    for (size_t i = 0; !constraint->sharding.is_replicated() && i < shards.size(); ++i)
       buffer->shard_hashes.push_back(shards[i].defined() ? static_cast<int64_t>(hash_of(shards[i])) : 0);
   }
   for (int64_t i = 0; i < devices.local_count; ++i) {
@@ -65,7 +66,7 @@ at::Tensor tensor_of_shards(const TensorType& type, const PlacementPtr& placemen
   }
   value->buffer = std::move(buffer);
   at::Tensor tensor = new_tensor(layout, std::move(value));
-  Recorder().annotate(tensor, placement, /*parameter=*/false);
+  Recorder().annotate(tensor, constraint, /*parameter=*/false);
   return tensor;
 }
 
@@ -77,15 +78,15 @@ std::optional<Sharding> sharding_of(const at::Tensor& tensor) {
   const Content& content = cell_of(tensor).content();
   if (content.value && content.value->per_device) return std::nullopt;
   const bool is_whole_storage = content.layout && has_layout(tensor, *content.layout);
-  PlacementPtr placement = content.annotation;
-  if (const PlacementPtr own = Recorder::annotation_of(tensor); own && !(own->open && is_whole_storage)) {
+  ConstraintPtr constraint = content.annotation;
+  if (const ConstraintPtr own = Recorder::annotation_of(tensor); own && !(own->open && is_whole_storage)) {
     return own->sharding;
   }
-  if (content.value && content.value->buffer) placement = content.value->buffer->placement;
-  if (!placement) return std::nullopt;
+  if (content.value && content.value->buffer) constraint = content.value->buffer->constraint;
+  if (!constraint) return std::nullopt;
   if (tensor.numel() == 0) return Sharding::replicated(tensor.dim());
-  return plain(is_whole_storage ? placement->sharding
-                                : sharding_of_view(content.layout->type, placement,
+  return plain(is_whole_storage ? constraint->sharding
+                                : sharding_of_view(content.layout->type, constraint,
                                                    *recorder.views().plan(*content.layout, tensor)),
                tensor.sizes().vec());
 }
@@ -122,25 +123,25 @@ at::Tensor from_local_shards(const std::vector<at::Tensor>& shards, const Mesh& 
     if (size < 0) refuse("from_local_shards: the shape ", bracketed(shape), " has a negative size.");
   }
   const TensorType type{shape, from_torch(shards[0].scalar_type())};
-  const PlacementPtr placement = placement_for(type, mesh, spec, false, "from_local_shards");
+  const ConstraintPtr constraint = constraint_for(type, mesh, spec, false, "from_local_shards");
   std::vector<at::Tensor> copies;
   std::map<int64_t, int64_t> holder_of_tile;
   for (const int64_t device : devices.local_devices()) {
     const at::Tensor& given = shards[copies.size()];
-    const TensorType wanted{local_shape(placement->sharding, shape, device), type.dtype};
+    const TensorType wanted{local_shape(constraint->sharding, shape, device), type.dtype};
     if (type_of(given) != wanted) {
       refuse("from_local_shards: with shape ", bracketed(shape), " and spec ", to_string(spec), ", device ", device,
              " holds ", to_string(wanted), ", but got ", to_string(type_of(given)), ".");
     }
     copies.push_back(snapshot(given));
     const int64_t first =
-        holder_of_tile.try_emplace(tile_index(placement->sharding.axes(), device), device).first->second;
+        holder_of_tile.try_emplace(tile_index(constraint->sharding.axes(), device), device).first->second;
     if (first != device && hash_of(copies[first - devices.first_device()]) != hash_of(copies.back())) {
       refuse("from_local_shards: with spec ", to_string(spec), ", devices ", first, " and ", device,
              " hold the same part, but their shards differ.");
     }
   }
-  return tensor_of_shards(type, placement, std::move(copies));
+  return tensor_of_shards(type, constraint, std::move(copies));
 }
 
 void write_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>& shards) {
@@ -155,7 +156,7 @@ void write_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>&
     PLAIT_ASSERT(own.sizes().equals(local_shape(sharding, tensor.sizes().vec(), device)) &&
                  own.dtype() == tensor.dtype());
   }
-  copy(tensor, tensor_of_shards(type_of(tensor), std::make_shared<Placement>(sharding), std::move(copies)));
+  copy(tensor, tensor_of_shards(type_of(tensor), std::make_shared<Constraint>(sharding), std::move(copies)));
 }
 
 at::Tensor from_minibatch(const at::Tensor& rows, const Mesh& mesh, const PartitionSpec& spec) {
@@ -183,7 +184,7 @@ at::Tensor from_minibatch(const at::Tensor& rows, const Mesh& mesh, const Partit
     shards.push_back(take_shard(tile, Sharding::of_axes(tile.sizes().vec(), axes), device));
   }
   type.shape[0] = tile_rows * tile_count(batch);
-  return tensor_of_shards(type, placement_for(type, mesh, spec, false, caller), std::move(shards));
+  return tensor_of_shards(type, constraint_for(type, mesh, spec, false, caller), std::move(shards));
 }
 
 }  // namespace plait

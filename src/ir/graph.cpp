@@ -7,10 +7,10 @@
 
 namespace plait {
 
-void append_key(Key& key, const Placement& placement) {
-  append_key(key, placement.sharding);
-  append_key(key, placement.data_axes);
-  key.push_back(placement.open ? 1 : 0);
+void append_key(Key& key, const Constraint& constraint) {
+  append_key(key, constraint.sharding);
+  append_key(key, constraint.data_axes);
+  key.push_back(constraint.open ? 1 : 0);
 }
 
 ValueId Graph::add_value(Value value) {

@@ -13,31 +13,31 @@ namespace plait {
 using ValueId = int;
 
 // A sharding that is given, by an annotation or because the value is already computed, and what it is for.
-struct Placement {
+struct Constraint {
   Sharding sharding;
   // Those of its axes that split the batch. They spread first, so a weight that is split on one is gathered.
   Axes data_axes{};
   // Whether propagation may split the value further.
   bool open = false;
 
-  bool operator==(const Placement&) const = default;
+  bool operator==(const Constraint&) const = default;
 };
 
-using PlacementPtr = std::shared_ptr<const Placement>;
+using ConstraintPtr = std::shared_ptr<const Constraint>;
 
-void append_key(Key& key, const Placement& placement);
+void append_key(Key& key, const Constraint& constraint);
 
 struct Value {
   TensorType type;
   // On inputs and on the results of constraints. An input without one is still on the host.
-  PlacementPtr placement{};
+  ConstraintPtr constraint{};
   // A model's weight. In a conflict that is not over a data axis, it stays and the other operand moves.
   bool parameter = false;
   // Inside shard_map: each device holds a tensor of the whole shape, with its own content.
   bool per_device = false;
   // Filled in by the partitioner.
   Sharding sharding{};
-  // The line of the annotation that the placement comes from, for reports. It is no part of a graph's key.
+  // The line of the annotation that the constraint comes from, for reports. It is no part of a graph's key.
   Location annotated_at = Location::unknown;
 };
 

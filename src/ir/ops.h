@@ -31,7 +31,7 @@ inline constexpr const char* kRandom = "plait::random";
 // (inputs, formula): made by the fusion pass.
 inline constexpr const char* kFused = "plait::fused";
 
-// (self): the result has a placement.
+// (self): the result has a constraint.
 inline constexpr const char* kConstrain = "plait::constrain";
 // (self, kind): made by the partitioner, between the shardings of its operand and its result.
 inline constexpr const char* kReshard = "plait::reshard";
@@ -46,7 +46,7 @@ inline constexpr const char* kRingAttention = "plait::ring_attention";
 inline constexpr const char* kRingAttentionBackward = "plait::ring_attention_backward";
 
 // (self, size) and (self): each device's shard as a per-device value, and back. Both keep the buffers as they
-// are. The sharding is that of `size`, and the result's placement.
+// are. The sharding is that of `size`, and the result's constraint.
 inline constexpr const char* kToPerDevice = "plait::to_per_device";
 inline constexpr const char* kFromPerDevice = "plait::from_per_device";
 // (self, kind, members, group_size, split_dim, concat_dim, reduction): see GroupExchange.

@@ -11,7 +11,7 @@ std::string definition(const Graph& graph, ValueId id) {
   std::string text = concat(reference(id), ": ", to_string(value.type));
   if (value.per_device) return text + " per-device";
   if (!value.sharding.axes().empty()) return concat(text, " ", to_string(value.sharding));
-  if (value.placement) return concat(text, " placed ", to_string(value.placement->sharding));
+  if (value.constraint) return concat(text, " placed ", to_string(value.constraint->sharding));
   return text;
 }
 

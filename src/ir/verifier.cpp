@@ -36,7 +36,7 @@ void verify(const Graph& graph) {
     PLAIT_ASSERT(id >= 0 && id < std::ssize(defined) && !defined[id], "%", id, " is made twice");
     defined[id] = true;
     const Value& value = graph.values[id];
-    if (value.placement) verify_sharding(value.placement->sharding, value.type);
+    if (value.constraint) verify_sharding(value.constraint->sharding, value.type);
     if (!value.sharding.dims.empty()) verify_sharding(value.sharding, value.type);
   };
   const auto use = [&](ValueId id) {

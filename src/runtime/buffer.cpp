@@ -6,7 +6,7 @@
 namespace plait {
 
 at::Tensor Buffer::assemble(int64_t device, const std::function<at::Tensor(int64_t)>& fetch) const {
-  const Sharding& sharding = placement->sharding;
+  const Sharding& sharding = constraint->sharding;
   if (sharding.is_replicated()) return shards[device].cpu();
   at::Tensor whole = empty_on(c10::kCPU, type.shape, to_torch(type.dtype));
   for (const Piece& piece : reshard_pieces(type.shape, sharding, Sharding::replicated(type.rank()), device)) {

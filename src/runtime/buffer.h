@@ -14,7 +14,7 @@ namespace plait {
 // A value on the devices. It exists from the launch of the execution that makes it.
 struct Buffer {
   TensorType type;
-  PlacementPtr placement;
+  ConstraintPtr constraint;
   // By device, the local ones alone. Each device's thread writes its own;
   // the host may read them once `execution` has finished.
   std::vector<at::Tensor> shards;

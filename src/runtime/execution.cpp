@@ -44,7 +44,7 @@ Execution::Execution(std::shared_ptr<const Executable> executable, std::vector<I
       transport_(executable_->exchange_count, reach) {
   for (const ValueId id : executable_->program.outputs) {
     const Value& value = executable_->program.values[id];
-    outputs_.push_back(std::make_shared<Buffer>(value.type, value.placement,
+    outputs_.push_back(std::make_shared<Buffer>(value.type, value.constraint,
                                                 std::vector<at::Tensor>(reach.topology.device_count())));
   }
 }

@@ -17,11 +17,11 @@ class Program {
   // Its first dimension is the batch.
   ValueId data(const Shape& shape, const PartitionSpec& spec, DType dtype = DType::float32) {
     const Sharding sharding = mesh.sharding(spec, shape, "test");
-    return graph.add_input({{shape, dtype}, std::make_shared<Placement>(sharding, axes_of(sharding.dims[0]))});
+    return graph.add_input({{shape, dtype}, std::make_shared<Constraint>(sharding, axes_of(sharding.dims[0]))});
   }
 
   ValueId weight(const Shape& shape, const PartitionSpec& spec) {
-    return graph.add_input({{shape, DType::float32}, placement(shape, spec), /*parameter=*/true});
+    return graph.add_input({{shape, DType::float32}, constraint(shape, spec), /*parameter=*/true});
   }
 
   ValueId add_node(Call call, std::vector<ValueId> operands, const Shape& shape) {
@@ -49,7 +49,7 @@ class Program {
 
   ValueId constrain(ValueId x, const PartitionSpec& spec) {
     const ValueId result = add_node(ops::unary(ops::kConstrain), {x}, shape(x));
-    graph.values[result].placement = placement(shape(x), spec);
+    graph.values[result].constraint = constraint(shape(x), spec);
     return result;
   }
 
@@ -68,8 +68,8 @@ class Program {
     return devices;
   }
 
-  PlacementPtr placement(const Shape& shape, const PartitionSpec& spec) const {
-    return std::make_shared<Placement>(mesh.sharding(spec, shape, "test"));
+  ConstraintPtr constraint(const Shape& shape, const PartitionSpec& spec) const {
+    return std::make_shared<Constraint>(mesh.sharding(spec, shape, "test"));
   }
 };
 

@@ -21,14 +21,14 @@ std::vector<ValueId> values_of(const Node& node) {
 
 Graph without_line(Graph graph, Location line) {
   for (Value& value : graph.values) {
-    if (!value.placement || value.annotated_at != line) continue;
-    Placement free{Sharding::replicated(value.type.rank()), {}, /*open=*/true};
-    free.sharding.stage = value.placement->sharding.stage;
-    value.placement = std::make_shared<Placement>(std::move(free));
+    if (!value.constraint || value.annotated_at != line) continue;
+    Constraint free{Sharding::replicated(value.type.rank()), {}, /*open=*/true};
+    free.sharding.stage = value.constraint->sharding.stage;
+    value.constraint = std::make_shared<Constraint>(std::move(free));
   }
   for (const ValueId input : graph.inputs) {
-    PlacementPtr& placement = graph.values[input].placement;
-    if (placement && placement->open && placement->sharding.is_replicated()) placement = nullptr;
+    ConstraintPtr& constraint = graph.values[input].constraint;
+    if (constraint && constraint->open && constraint->sharding.is_replicated()) constraint = nullptr;
   }
   return graph;
 }
@@ -39,7 +39,7 @@ std::vector<Location> lines_that_split_the_batch(const Graph& graph) {
   std::vector<Location> lines;
   for (size_t id = 0; id < from_parameter.size(); ++id) {
     const Value& value = graph.values[id];
-    if (!from_parameter[id] && value.placement && !value.placement->data_axes.empty())
+    if (!from_parameter[id] && value.constraint && !value.constraint->data_axes.empty())
       lines.push_back(value.annotated_at);
   }
   return lines;
@@ -108,7 +108,7 @@ std::vector<NeedlessAnnotation> needless_annotations(const Graph& recorded, cons
   seen.insert(Location::unknown);
   std::vector<Location> lines;
   for (const Value& value : recorded.values) {
-    if (value.placement && lines.size() < kMaxLines && seen.insert(value.annotated_at).second)
+    if (value.constraint && lines.size() < kMaxLines && seen.insert(value.annotated_at).second)
       lines.push_back(value.annotated_at);
   }
   if (lines.empty()) return {};

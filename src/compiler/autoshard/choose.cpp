@@ -153,7 +153,7 @@ class Search {
   static std::vector<ValueId> free_weights(const Graph& graph) {
     std::vector<ValueId> free = graph.inputs;
     std::erase_if(free, [&](ValueId id) {
-      return !graph.values[id].parameter || graph.values[id].placement || graph.type(id).rank() == 0;
+      return !graph.values[id].parameter || graph.values[id].constraint || graph.type(id).rank() == 0;
     });
     return free;
   }
@@ -182,8 +182,8 @@ class Search {
       }
       if (candidate.shards_class[c])
         add_to_largest(axes, shape, axes_for(candidate, {Role::sharded_batch, Role::sharded_sequence}));
-      const auto placement = std::make_shared<Placement>(Sharding::of_axes(shape, axes));
-      for (const ValueId id : weights_.classes[c]) graph.values[id].placement = placement;
+      const auto constraint = std::make_shared<Constraint>(Sharding::of_axes(shape, axes));
+      for (const ValueId id : weights_.classes[c]) graph.values[id].constraint = constraint;
     }
   }
 
@@ -202,7 +202,7 @@ class Search {
         if (type.rank() > 1 && is_integral(type.dtype)) axes[1] = axes_for(candidate, {Role::sharded_sequence});
         const Sharding sharding = Sharding::of_axes(type.shape, axes);
         const ValueId split =
-            graph.add_value({type, std::make_shared<Placement>(sharding, sharding.tiled_axes(), /*open=*/true)});
+            graph.add_value({type, std::make_shared<Constraint>(sharding, sharding.tiled_axes(), /*open=*/true)});
         graph.nodes.push_back({constrain, {std::exchange(data, split)}, {split}, 0, node.origin, node.location});
       }
       graph.nodes.push_back(std::move(node));

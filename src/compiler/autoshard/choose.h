@@ -18,7 +18,7 @@ struct AutoSharding {
   Cluster cluster;
 };
 
-// Gives placements to the weights that have none, and splits the batch. Refuses, and says by how much, if nothing
+// Gives constraints to the weights that have none, and splits the batch. Refuses, and says by how much, if nothing
 // fits. `donated` is as for `estimate`.
 Graph choose_shardings(const Graph& recorded, const std::vector<bool>& donated, const AutoSharding& options);
 

@@ -89,8 +89,8 @@ WeightClasses::WeightClasses(const Graph& graph, const std::vector<ValueId>& fre
 
   Graph bare = graph;
   for (Value& value : bare.values) {
-    if (value.placement)
-      value.placement = std::make_shared<Placement>(Sharding::replicated(value.type.rank()), Axes{}, true);
+    if (value.constraint)
+      value.constraint = std::make_shared<Constraint>(Sharding::replicated(value.type.rank()), Axes{}, true);
   }
   std::vector<bool> taken(classes.size());
   size_t probes = 0;
@@ -99,11 +99,11 @@ WeightClasses::WeightClasses(const Graph& graph, const std::vector<ValueId>& fre
     const std::optional<int64_t> column = finder.column_of(use);
     if (taken[c] || !column) continue;
     Value& seed = bare.values[use.operand];
-    Placement split{Sharding::replicated(seed.type.rank())};
+    Constraint split{Sharding::replicated(seed.type.rank())};
     split.sharding.dims[*column] = canonical({{seed.type.shape[*column], probe}});
-    const PlacementPtr before = std::exchange(seed.placement, std::make_shared<Placement>(std::move(split)));
+    const ConstraintPtr before = std::exchange(seed.constraint, std::make_shared<Constraint>(std::move(split)));
     const ShardingAssignment assignment = propagate(bare);
-    seed.placement = before;
+    seed.constraint = before;
     ++probes;
 
     std::map<int, int64_t> block;

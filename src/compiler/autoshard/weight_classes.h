@@ -14,7 +14,7 @@ struct WeightClasses {
   // dimension for some classes, and no class is in two.
   std::vector<std::map<int, int64_t>> blocks;
 
-  // `free` are inputs without placements. `probe` is any axis of the mesh.
+  // `free` are inputs without constraints. `probe` is any axis of the mesh.
   WeightClasses(const Graph& graph, const std::vector<ValueId>& free, const Axes& probe);
 };
 

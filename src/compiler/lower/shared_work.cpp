@@ -39,7 +39,7 @@ Graph share_replicated_matmuls(Graph program, const Axes& local) {
     }
     const auto with_shared_rows = [&](ValueId id) {
       Value value = program.values[id];
-      value.placement = nullptr;
+      value.constraint = nullptr;
       value.sharding.dims[0] = *rows;
       return program.add_value(std::move(value));
     };

@@ -26,7 +26,7 @@ class Partitioner {
         producers_(graph.values.size()),
         copies_(graph.values.size()) {
     for (const Value& value : graph.values) {
-      if (value.placement) data_axes_ = data_axes_ + without(value.placement->data_axes, data_axes_);
+      if (value.constraint) data_axes_ = data_axes_ + without(value.constraint->data_axes, data_axes_);
     }
   }
 
@@ -40,7 +40,7 @@ class Partitioner {
       Value& value = out_.values[out_.outputs.emplace_back(home(output))];
       const Axes tiled = value.sharding.tiled_axes();
       const Axes batch = shared_axes(tiled, assignment_.data_axes[output]);
-      value.placement = std::make_shared<Placement>(value.sharding, batch);
+      value.constraint = std::make_shared<Constraint>(value.sharding, batch);
     }
     return std::move(out_);
   }
@@ -83,7 +83,7 @@ class Partitioner {
   // Data on the host can be laid out as its users like, at no cost.
   Sharding input_sharding(ValueId input) const {
     const Value& value = graph_.values[input];
-    if (value.placement) return value.placement->sharding.reduced();
+    if (value.constraint) return value.constraint->sharding.reduced();
     return common_need(input).value_or(Sharding::replicated(value.type.rank()));
   }
 
@@ -206,8 +206,8 @@ class Partitioner {
     }
     // An annotation on an activation says nothing of stages, unless the tensor outlives the graph.
     const Value& value = graph_.values[result];
-    const Stage& stage = value.placement->sharding.stage;
-    const bool exact = !value.placement->open && (!stage.is_everywhere() || value.parameter || is_output_[result]);
+    const Stage& stage = value.constraint->sharding.stage;
+    const bool exact = !value.constraint->open && (!stage.is_everywhere() || value.parameter || is_output_[result]);
     out_.nodes.push_back({std::make_shared<Call>(stage_constraint(stage, exact)),
                           {tiled},
                           {define(result, sharding(tiled))},
@@ -255,7 +255,7 @@ class Partitioner {
   const bool has_stages_;
   const std::vector<bool> weight_;
   std::vector<const Node*> producers_;
-  // Those of any placement.
+  // Those of any constraint.
   Axes data_axes_;
   // For each value of the source graph, the values of the program that hold it.
   std::vector<std::vector<Copy>> copies_;

@@ -7,7 +7,7 @@
 namespace plait {
 
 // Stages are left to `place_on_stages`.
-// Inputs and outputs keep their order. Each output's placement is what a later graph should be told about it.
+// Inputs and outputs keep their order. Each output's constraint is what a later graph should be told about it.
 Graph partition(const Graph& graph, const ShardingAssignment& assignment);
 
 }  // namespace plait

@@ -21,7 +21,7 @@ class Propagator {
     for (const Value& value : graph.values) out_.values.push_back(Sharding::replicated(value.type.rank()));
     for (const ValueId id : graph.inputs) {
       const Value& input = graph.values[id];
-      constant_[id] = !input.parameter && !(input.placement && input.placement->sharding.is_tiled());
+      constant_[id] = !input.parameter && !(input.constraint && input.constraint->sharding.is_tiled());
     }
     for (int n = 0; n < std::ssize(graph.nodes); ++n) add_node(n);
   }
@@ -55,7 +55,7 @@ class Propagator {
     bool per_device = node.is(ops::kFromPerDevice);
     for (const ValueId result : node.results) {
       neighbours_[result].push_back(n);
-      constant_[result] = of_constants && !graph_.values[result].placement;
+      constant_[result] = of_constants && !graph_.values[result].constraint;
       per_device |= graph_.values[result].per_device;
     }
     OpSharding& chosen = out_.ops.emplace_back();
@@ -89,17 +89,17 @@ class Propagator {
 
   bool is_closed(ValueId id) const {
     const Value& value = graph_.values[id];
-    return value.per_device || (value.placement && !value.placement->open);
+    return value.per_device || (value.constraint && !value.constraint->open);
   }
 
-  // Shows the part of each placement that belongs to this phase.
+  // Shows the part of each constraint that belongs to this phase.
   std::vector<ValueId> reveal(Phase phase) {
     std::vector<ValueId> seeds;
     for (ValueId id = 0; id < std::ssize(graph_.values); ++id) {
       const Value& value = graph_.values[id];
-      if (!value.placement || (phase == Phase::parameters && !value.parameter)) continue;
-      Sharding shown = value.placement->sharding.reduced();
-      if (phase == Phase::batch) shown = without(shown, without(shown.tiled_axes(), value.placement->data_axes));
+      if (!value.constraint || (phase == Phase::parameters && !value.parameter)) continue;
+      Sharding shown = value.constraint->sharding.reduced();
+      if (phase == Phase::batch) shown = without(shown, without(shown.tiled_axes(), value.constraint->data_axes));
       if (shown == out_.values[id]) continue;
       if (is_closed(id)) {
         out_.values[id] = shown;
@@ -259,7 +259,7 @@ Sharding ShardingAssignment::result_sharding(const Graph& graph, int node, int r
   const Node& op = graph.nodes[node];
   const ValueId id = op.results[result];
   if (op.is(ops::kConstrain)) return values[id];
-  if (op.is(ops::kFromPerDevice)) return graph.values[id].placement->sharding;
+  if (op.is(ops::kFromPerDevice)) return graph.values[id].constraint->sharding;
   const OpSharding& chosen = ops[node];
   if (!chosen.rule) return Sharding::replicated(graph.type(id).rank());
   return chosen.result_sharding(graph, op, result);

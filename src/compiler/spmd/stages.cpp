@@ -24,8 +24,8 @@ class StagePlacer {
         producer_(program.values.size(), -1) {
     for (size_t i = 0; i < program.inputs.size(); ++i) {
       const ValueId input = program.inputs[i];
-      if (const PlacementPtr& placement = recorded.values[recorded.inputs[i]].placement)
-        stages_[input] = placement->sharding.stage;
+      if (const ConstraintPtr& constraint = recorded.values[recorded.inputs[i]].constraint)
+        stages_[input] = constraint->sharding.stage;
       activation_[input] = !weight_[input] && !stages_[input].is_everywhere();
     }
   }
@@ -118,7 +118,7 @@ class StagePlacer {
       return *known;
     const Collective kind = stage_of(copies[0]).is_everywhere() ? Collective::none : Collective::collective_permute;
     Value copy = out_.values[copies[0]];
-    copy.placement = nullptr;
+    copy.constraint = nullptr;
     copy.sharding.stage = stage;
     const ValueId made = out_.add_value(std::move(copy));
     out_.nodes.push_back({reshard_call(kind), {copies[0]}, {made}, 0, user.origin, user.location});
@@ -141,7 +141,7 @@ class StagePlacer {
     const bool spreads = program_.type(output).rank() == 0 && !is_fixed(output);
     const ValueId id = spreads ? obtain(output, {}, program_.nodes[producer_[output]]) : copies_[output][0];
     Value& value = out_.values[out_.outputs.emplace_back(id)];
-    value.placement = std::make_shared<Placement>(value.sharding, program_.values[output].placement->data_axes);
+    value.constraint = std::make_shared<Constraint>(value.sharding, program_.values[output].constraint->data_axes);
   }
 
   const Graph& program_;
@@ -160,7 +160,7 @@ class StagePlacer {
 
 bool has_stages(const Graph& graph) {
   return std::ranges::any_of(graph.values, [](const Value& value) {
-    return value.placement && !value.placement->sharding.stage.is_everywhere();
+    return value.constraint && !value.constraint->sharding.stage.is_everywhere();
   });
 }
 

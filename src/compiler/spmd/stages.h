@@ -4,7 +4,7 @@
 
 namespace plait {
 
-// Whether any placement names a stage.
+// Whether any constraint names a stage.
 bool has_stages(const Graph& graph);
 
 // What the partitioner leaves in place of a constraint, for `place_on_stages`. If it is not `exact`, it moves only

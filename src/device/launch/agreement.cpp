@@ -41,9 +41,9 @@ size_t first_difference(const std::vector<Key>& lists) {
 
 std::string describe(const Entry& entry) {
   const auto operand = [](const LazyPtr& value) {
-    const PlacementPtr& placement = value->known_placement();
+    const ConstraintPtr& constraint = value->known_constraint();
     return to_string(*value->type) +
-           (placement && placement->sharding.is_tiled() ? " " + to_string(placement->sharding) : "");
+           (constraint && constraint->sharding.is_tiled() ? " " + to_string(constraint->sharding) : "");
   };
   return concat(entry.signature->call->op, "(", join(entry.operands, ", ", operand), ") at ",
                 to_string(entry.location));
@@ -100,7 +100,7 @@ std::string Agreement::explain_difference(const Flush& flush, bool same_ops) {
     Key op{entry->signature->id};
     for (const LazyPtr& operand : entry->operands) {
       op.push_back(operand->id);
-      if (operand->known_placement()) append_key(op, *operand->known_placement());
+      if (operand->known_constraint()) append_key(op, *operand->known_constraint());
     }
     ops.push_back(static_cast<int64_t>(hash_of(op)));
     data.push_back(static_cast<int64_t>(entry->fingerprint));
@@ -154,7 +154,7 @@ void Agreement::check_replicas(const Flush& flush) {
     const auto hash = [&](int64_t device) {
       return hashes[topology.process_of(device)].at(b * topology.local_count + device % topology.local_count);
     };
-    const Axes replicas = remaining_axes(brought[b]->placement->sharding.axes(), topology.device_count());
+    const Axes replicas = remaining_axes(brought[b]->constraint->sharding.axes(), topology.device_count());
     for (int64_t device = 0; device < topology.device_count(); ++device) {
       const int64_t first = with_tile_index(replicas, device, 0);
       TORCH_CHECK_WITH(
@@ -180,7 +180,7 @@ void Agreement::keep(const std::vector<LazyPtr>& values) {
   std::erase_if(buffers_, [](const auto& entry) { return entry.second.expired(); });
   for (const LazyPtr& value : values) {
     const BufferPtr& buffer = value->buffer;
-    if (!buffer || buffer->number != 0 || buffer->placement->sharding.is_replicated()) continue;
+    if (!buffer || buffer->number != 0 || buffer->constraint->sharding.is_replicated()) continue;
     buffer->number = ++last_number_;
     buffers_[buffer->number] = buffer;
     kept_.push_back({value, buffer});

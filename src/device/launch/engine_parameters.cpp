@@ -42,7 +42,7 @@ void Engine::free_for_training(const at::Tensor& tensor) {
   if (in_backward() && !cell.parameter) return;  // a checkpoint's activation
   const LazyPtr value = cell.content().value;
   if (dry_run_ || cell.has_trained.exchange(true) || cell.content().annotation) return;
-  if (!value || value->per_device || (value->host.defined() && !value->placement && cell.written_in == 0)) return;
+  if (!value || value->per_device || (value->host.defined() && !value->constraint && cell.written_in == 0)) return;
   if (value->is_pending()) launch(value.get());
   runtime_.wait_for_all();
   raise_if_failed();

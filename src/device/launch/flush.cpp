@@ -13,9 +13,9 @@ uint64_t next_stamp() {
 // The flags of pending values are those that `is_shared` last set.
 bool has_shared_part(const Entry& entry) {
   const auto is_split = [](const LazyPtr& value) {
-    const PlacementPtr& placement = value->known_placement();
+    const ConstraintPtr& constraint = value->known_constraint();
     return value->per_device || (value->invites_splitting && value->is_pending()) ||
-           (placement && !placement->sharding.axes().empty());
+           (constraint && !constraint->sharding.axes().empty());
   };
   const auto is_shared = [&](const LazyPtr& value) {
     return is_split(value) || (value->is_pending() && value->shared);
@@ -31,7 +31,8 @@ std::vector<ValueId> add_nodes(Graph& graph, const Signature& signature, Node no
     const bool per_device = signature.per_device.value_or(std::ranges::any_of(node.operands, is_per_device));
     node.call = signature.call;
     for (const LayoutPtr& result : signature.results)
-      node.results.push_back(graph.add_value({result->type, signature.placement, signature.parameter, per_device}));
+      node.results.push_back(
+          graph.add_value({result->type, signature.constraint, signature.parameter, per_device}));
     return graph.nodes.emplace_back(std::move(node)).results;
   }
   std::vector<ValueId> values = std::exchange(node.operands, {});
@@ -136,10 +137,10 @@ void Flush::number_values(const Fingerprints& also) {
   }
   key_.push_back(-1);
   for (const LazyPtr& input : inputs_) {
-    const PlacementPtr& placement = input->known_placement();
-    key_.push_back((input->parameter ? 1 : 0) + (input->per_device ? 2 : 0) + (placement ? 4 : 0));
+    const ConstraintPtr& constraint = input->known_constraint();
+    key_.push_back((input->parameter ? 1 : 0) + (input->per_device ? 2 : 0) + (constraint ? 4 : 0));
     append_key(key_, *input->type);
-    if (placement) append_key(key_, *placement);
+    if (constraint) append_key(key_, *constraint);
   }
   for (const LazyPtr& output : outputs_) key_.push_back(output->id);
 }
@@ -155,7 +156,7 @@ Graph Flush::graph() const {
     for (const LazyPtr& operand : entry.operands) {
       if (operand->id == std::ssize(ids))
         ids.push_back(graph.add_input({*operand->type,
-                                       operand->known_placement(),
+                                       operand->known_constraint(),
                                        operand->parameter,
                                        operand->per_device,
                                        {},
@@ -164,7 +165,7 @@ Graph Flush::graph() const {
     }
     const Node node{nullptr, std::move(operands), {}, scalar_count, origin, entry.location};
     for (const ValueId result : add_nodes(graph, *entry.signature, node)) ids.push_back(result);
-    if (entry.signature->placement)
+    if (entry.signature->constraint)
       graph.values.back().annotated_at = without_module(entry.results[0]->annotated_at);
     scalar_count += static_cast<int>(entry.scalars.size());
   }

@@ -96,7 +96,7 @@ struct CapturedFunction::Plan {
       for (const LazyPtr& result : entry.results) numbers.emplace(result.get(), numbers.size());
       if (entry.signature->call->op == ops::kRandom) draws.push_back(scalars.size());
       scalars.append(entry.scalars.begin(), entry.scalars.end());
-      body->constrains |= entry.signature->placement != nullptr;
+      body->constrains |= entry.signature->constraint != nullptr;
       key.push_back(entry.signature->id);
       append_list(key, step.operands);
     }

@@ -42,7 +42,7 @@ std::unique_ptr<Flush> DryRun::flush(Trace& trace) {
 void DryRun::add(const Flush& flush, Graph graph, bool runs) {
   Graph program = distribute(graph);
   for (size_t i = 0; i < flush.outputs().size() && !runs; ++i)
-    placed_.emplace_back(flush.outputs()[i])->planned = program.values[program.outputs[i]].placement;
+    placed_.emplace_back(flush.outputs()[i])->planned = program.values[program.outputs[i]].constraint;
   programs_.push_back({std::move(graph), std::move(program), flush.donated(), flush.input_values()});
 }
 

@@ -33,7 +33,7 @@ class DryRun {
   // computed.
   std::unique_ptr<Flush> flush(Trace& trace);
   // `graph` is the flush's, with any shardings that were chosen for it. Unless the flush `runs`, its outputs get
-  // the placements that they would have had.
+  // the constraints that they would have had.
   void add(const Flush& flush, Graph graph, bool runs);
 
   // Undoes it all. What it computed has no value from then on.
@@ -43,7 +43,7 @@ class DryRun {
   struct Before {
     c10::weak_intrusive_ptr<Cell> cell;
     Content content;
-    std::vector<std::pair<Key, PlacementPtr>> view_annotations;
+    std::vector<std::pair<Key, ConstraintPtr>> view_annotations;
   };
 
   uint64_t first_serial_;

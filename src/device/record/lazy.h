@@ -39,10 +39,10 @@ struct Lazy {
   std::exception_ptr error;
 
   // That of an annotation. A buffer has its own.
-  PlacementPtr placement;
+  ConstraintPtr constraint;
   Location annotated_at = Location::unknown;
   // During a dry run: what its buffer would have.
-  PlacementPtr planned;
+  ConstraintPtr planned;
   bool parameter = false;
   bool from_parameter = false;
   bool per_device = false;
@@ -71,8 +71,10 @@ struct Lazy {
 
   bool is_pending() const { return !host.defined() && !buffer && !error; }
   // Null unless it is computed.
-  const PlacementPtr& computed_placement() const { return buffer ? buffer->placement : planned; }
-  const PlacementPtr& known_placement() const { return computed_placement() ? computed_placement() : placement; }
+  const ConstraintPtr& computed_constraint() const { return buffer ? buffer->constraint : planned; }
+  const ConstraintPtr& known_constraint() const {
+    return computed_constraint() ? computed_constraint() : constraint;
+  }
   void rethrow_if_failed() const;
 };
 
@@ -85,7 +87,7 @@ struct Content {
   // Null until a tensor has used the storage.
   LayoutPtr layout;
   // Every value that is written is constrained to it.
-  PlacementPtr annotation;
+  ConstraintPtr annotation;
   Location annotated_at = Location::unknown;
 };
 
@@ -104,7 +106,7 @@ class Cell final : public c10::intrusive_ptr_target {
   void set_value(LazyPtr value);
 
   // The annotations of views that cover only a part, by their geometry, the newest last.
-  std::vector<std::pair<Key, PlacementPtr>> view_annotations;
+  std::vector<std::pair<Key, ConstraintPtr>> view_annotations;
   // Counts the cells of the process.
   static inline std::atomic<uint64_t> next_number{0};
   const uint64_t number = next_number++;

@@ -77,7 +77,7 @@ const Lazies& Recorder::append(SignaturePtr signature, Lazies operands, Scalars 
     Lazy& result = *results.emplace_back(std::make_shared<Lazy>(type_of(layout)));
     result.serial = engine_.serial_ + 1;
     result.fingerprint = fingerprint + results.size();
-    result.placement = signature->placement;
+    result.constraint = signature->constraint;
     result.parameter = signature->parameter;
     result.from_parameter = from_parameter || signature->parameter;
     result.of_weights = has_weight && !has_data;

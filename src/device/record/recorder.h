@@ -36,16 +36,16 @@ class Recorder {
   // Changes the dtype, then broadcasts.
   LazyPtr conform(LazyPtr value, const TensorType& type);
   // `line` is that of the annotation, if it is not the current one.
-  LazyPtr constrain(LazyPtr value, const PlacementPtr& placement, bool parameter = false,
+  LazyPtr constrain(LazyPtr value, const ConstraintPtr& constraint, bool parameter = false,
                     std::optional<Location> line = std::nullopt);
 
   // On a tensor that covers its storage, the annotation is the storage's from then on. On a part of a storage, it
-  // constrains the reads of that view. A null placement removes it.
-  void annotate(const at::Tensor& tensor, const PlacementPtr& placement, bool parameter);
-  // Constrains an activation's present value with an open placement. Of an annotated one, only the stage.
-  void hint(const at::Tensor& tensor, PlacementPtr placement);
+  // constrains the reads of that view. A null constraint removes it.
+  void annotate(const at::Tensor& tensor, const ConstraintPtr& constraint, bool parameter);
+  // Constrains an activation's present value with an open constraint. Of an annotated one, only the stage.
+  void hint(const at::Tensor& tensor, ConstraintPtr constraint);
   // The one that was made on exactly this view.
-  static PlacementPtr annotation_of(const at::Tensor& tensor);
+  static ConstraintPtr annotation_of(const at::Tensor& tensor);
   // Gives a storage more or less room, keeping what fits.
   void resize(const c10::Storage& storage, size_t bytes);
 

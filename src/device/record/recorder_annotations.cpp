@@ -17,26 +17,26 @@ Key view_key(const at::Tensor& tensor) {
 
 }  // namespace
 
-LazyPtr Recorder::constrain(LazyPtr value, const PlacementPtr& placement, bool parameter,
+LazyPtr Recorder::constrain(LazyPtr value, const ConstraintPtr& constraint, bool parameter,
                             std::optional<Location> line) {
   TORCH_CHECK_VALUE(!value->per_device,
                     "plait: a per-device tensor has no sharding. Return it from shard_map, or pass it through "
                     "disable_manual_sharding, before it is annotated or written to an annotated tensor.");
-  const PlacementPtr& known = value->known_placement();
-  if (known && *known == *placement && (value->parameter || !parameter)) return value;
-  if (value->host.defined() && !placement->open) {
+  const ConstraintPtr& known = value->known_constraint();
+  if (known && *known == *constraint && (value->parameter || !parameter)) return value;
+  if (value->host.defined() && !constraint->open) {
     // This adds nothing to the trace, so a loader's thread does not disturb the step's graph.
     LazyPtr placed = upload(value->host);
-    placed->placement = placement;
+    placed->constraint = constraint;
     placed->annotated_at = line.value_or(location_);
     placed->parameter = parameter;
     placed->from_parameter = value->from_parameter || parameter;
     return placed;
   }
   Key details{parameter ? 1 : 0};
-  append_key(details, *placement);
+  append_key(details, *constraint);
   const auto make = [&](Signature& signature) {
-    signature.placement = placement;
+    signature.constraint = constraint;
     signature.parameter = parameter;
     return ops::unary(ops::kConstrain);
   };
@@ -48,7 +48,7 @@ LazyPtr Recorder::constrain(LazyPtr value, const PlacementPtr& placement, bool p
 LazyPtr Recorder::with_view_annotation(const at::Tensor& tensor, LazyPtr value) {
   const auto& annotations = cell_of(tensor).view_annotations;
   if (annotations.empty()) return value;
-  const auto own = std::ranges::find(annotations, view_key(tensor), &std::pair<Key, PlacementPtr>::first);
+  const auto own = std::ranges::find(annotations, view_key(tensor), &std::pair<Key, ConstraintPtr>::first);
   return own == annotations.end() ? value : constrain(std::move(value), own->second);
 }
 
@@ -65,56 +65,57 @@ void Recorder::rebase(const at::Tensor& tensor, LayoutPtr layout) {
   cell.set({std::move(value), std::move(layout), nullptr});
 }
 
-void Recorder::annotate(const at::Tensor& tensor, const PlacementPtr& placement, bool parameter) {
+void Recorder::annotate(const at::Tensor& tensor, const ConstraintPtr& constraint, bool parameter) {
   Cell& cell = touch(tensor);
   LayoutPtr layout = covering_layout(tensor);
   if (!layout) {
-    if (placement && cell.content().value && cell.content().value->per_device)
-      constrain(cell.content().value, placement);
+    if (constraint && cell.content().value && cell.content().value->per_device)
+      constrain(cell.content().value, constraint);
     Key key = view_key(tensor);
     std::erase_if(cell.view_annotations, [&](const auto& annotation) { return annotation.first == key; });
     if (cell.view_annotations.size() == kMaxViewAnnotations)
       cell.view_annotations.erase(cell.view_annotations.begin());
-    if (placement) cell.view_annotations.emplace_back(std::move(key), placement);
+    if (constraint) cell.view_annotations.emplace_back(std::move(key), constraint);
     return;
   }
   rebase(tensor, std::move(layout));
   Content content = cell.content();
-  if (placement) {
-    if (content.value) content.value = constrain(content.value, placement, parameter);
+  if (constraint) {
+    if (content.value) content.value = constrain(content.value, constraint, parameter);
     cell.parameter = parameter;
   } else if (content.value && content.value->host.defined()) {
     content.value = upload(content.value->host);
-  } else if (content.value && content.value->known_placement() && !content.value->per_device) {
-    content.value = constrain(content.value, std::make_shared<Placement>(Sharding::replicated(tensor.dim())));
+  } else if (content.value && content.value->known_constraint() && !content.value->per_device) {
+    content.value = constrain(content.value, std::make_shared<Constraint>(Sharding::replicated(tensor.dim())));
   }
-  content.annotation = placement;
-  content.annotated_at = placement ? location_ : Location::unknown;
+  content.annotation = constraint;
+  content.annotated_at = constraint ? location_ : Location::unknown;
   cell.set(std::move(content));
 }
 
-void Recorder::hint(const at::Tensor& tensor, PlacementPtr placement) {
+void Recorder::hint(const at::Tensor& tensor, ConstraintPtr constraint) {
   Cell& cell = touch(tensor);
   const Content& content = cell.content();
   if (!content.value || cell.parameter || tensor.numel() == 0) return;
   // What outlives the step stays as it is, unless an earlier part of the step has left it on a stage.
-  const PlacementPtr& computed = content.value->computed_placement();
+  const ConstraintPtr& computed = content.value->computed_constraint();
   if (computed ? computed->sharding.stage.is_everywhere() : !content.value->is_pending()) return;
-  if (const PlacementPtr own = annotation_of(tensor); own && !own->open) {
-    Placement staged{own->sharding, own->data_axes, /*open=*/true};
-    staged.sharding.stage = placement->sharding.stage;
-    placement = std::make_shared<Placement>(std::move(staged));
+  if (const ConstraintPtr own = annotation_of(tensor); own && !own->open) {
+    Constraint staged{own->sharding, own->data_axes, /*open=*/true};
+    staged.sharding.stage = constraint->sharding.stage;
+    constraint = std::make_shared<Constraint>(std::move(staged));
   }
   LayoutPtr layout = covering_layout(tensor);
-  if (!layout) return annotate(tensor, placement, /*parameter=*/false);
+  if (!layout) return annotate(tensor, constraint, /*parameter=*/false);
   if (!content.annotation) rebase(tensor, std::move(layout));
-  if (has_layout(tensor, *content.layout)) cell.set_value(constrain(content.value, placement));
+  if (has_layout(tensor, *content.layout)) cell.set_value(constrain(content.value, constraint));
 }
 
-PlacementPtr Recorder::annotation_of(const at::Tensor& tensor) {
+ConstraintPtr Recorder::annotation_of(const at::Tensor& tensor) {
   const Cell& cell = cell_of(tensor);
   if (cell.content().layout && has_layout(tensor, *cell.content().layout)) return cell.content().annotation;
-  const auto own = std::ranges::find(cell.view_annotations, view_key(tensor), &std::pair<Key, PlacementPtr>::first);
+  const auto own =
+      std::ranges::find(cell.view_annotations, view_key(tensor), &std::pair<Key, ConstraintPtr>::first);
   return own == cell.view_annotations.end() ? nullptr : own->second;
 }
 
@@ -122,7 +123,7 @@ void Recorder::place_gradient(const at::Tensor& parameter, const at::Tensor& gra
   Cell& cell = touch(gradient);
   const LazyPtr& value = cell.content().value;
   if (!value || !value->is_pending() || value->per_device || cell.content().annotation) return;
-  const PlacementPtr annotation = annotation_of(parameter);
+  const ConstraintPtr annotation = annotation_of(parameter);
   LayoutPtr layout = covering_layout(gradient);
   if (!annotation || !layout || gradient.sizes() != parameter.sizes()) return;
   rebase(gradient, std::move(layout));
@@ -136,10 +137,10 @@ void Recorder::keep_updated_tensors_in_place() {
     if (!cell || std::exchange(cell->stamp, engine_.epoch_.load()) == engine_.epoch_) continue;
     const Content& now = cell->content();
     const Lazy& before = *write.before.value;
-    if (now.annotation || !before.computed_placement() || before.per_device || now.layout != write.before.layout)
+    if (now.annotation || !before.computed_constraint() || before.per_device || now.layout != write.before.layout)
       continue;
     if (now.value->per_device || now.value->error) continue;
-    cell->set_value(constrain(now.value, before.computed_placement(), now.value->parameter, Location::unknown));
+    cell->set_value(constrain(now.value, before.computed_constraint(), now.value->parameter, Location::unknown));
   }
 }
 

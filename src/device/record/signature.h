@@ -26,7 +26,7 @@ struct Body {
   };
   std::vector<Step> steps;
   std::vector<int> results;
-  // Whether a step has a placement.
+  // Whether a step has a constraint.
   bool constrains = false;
 };
 
@@ -41,7 +41,7 @@ struct Signature {
   bool keeps_elements = false;
 
   // For a constraint.
-  PlacementPtr placement;
+  ConstraintPtr constraint;
   bool parameter = false;
   // Otherwise the results are per-device if an operand is.
   std::optional<bool> per_device;

@@ -16,7 +16,7 @@ bool is_split(const c10::IValue& argument) {
     Engine::get().materialize(tensor);
     const Recorder lock;
     const LazyPtr& value = cell_of(tensor).content().value;
-    split |= value && value->known_placement() && value->known_placement()->sharding.is_tiled();
+    split |= value && value->known_constraint() && value->known_constraint()->sharding.is_tiled();
   });
   return split;
 }

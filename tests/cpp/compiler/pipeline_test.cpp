@@ -24,9 +24,9 @@ struct Pipeline : Program {
   }
 
   void pin(ValueId id, int64_t stage) {
-    Placement placement = *graph.values[id].placement;
-    placement.sharding.stage = {mesh.axes({"pp"}, "test"), stage};
-    graph.values[id].placement = std::make_shared<Placement>(placement);
+    Constraint constraint = *graph.values[id].constraint;
+    constraint.sharding.stage = {mesh.axes({"pp"}, "test"), stage};
+    graph.values[id].constraint = std::make_shared<Constraint>(constraint);
   }
 
   std::map<int, std::string> names;

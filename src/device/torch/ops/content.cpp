@@ -28,7 +28,7 @@ at::Tensor clone(const at::Tensor& self, std::optional<c10::MemoryFormat> format
   at::Tensor result = at::empty_like(self, self.options(), format.value_or(c10::MemoryFormat::Preserve));
   copy(result, self);
   Recorder recorder;
-  if (const PlacementPtr annotation = Recorder::annotation_of(self)) {
+  if (const ConstraintPtr annotation = Recorder::annotation_of(self)) {
     recorder.annotate(result, annotation, cell_of(self).parameter);
   }
   return result;

@@ -81,7 +81,7 @@ bool can_take_data_of(const at::Tensor& self, const at::Tensor& other) {
   // PyTorch asks this just before `self.data = other`, as in `model.bfloat16()`, and tells us nothing afterwards.
   if (is_plait(self) && is_plait(other) && self.sizes() == other.sizes()) {
     Recorder recorder;
-    const PlacementPtr annotation = Recorder::annotation_of(self);
+    const ConstraintPtr annotation = Recorder::annotation_of(self);
     if (annotation && !Recorder::annotation_of(other))
       recorder.annotate(other, annotation, cell_of(self).parameter);
   }
