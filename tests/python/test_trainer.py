@@ -208,6 +208,20 @@ def test_a_finished_run_is_exported_again_or_taken_further(config, finished):
     assert metrics(finished, 21)[-1]["lr"] == 0.5
 
 
+def test_a_linked_model_folder_is_written_through_and_keeps_the_users_files(config):
+    run, disk = config.parent / "run", config.parent / "disk"
+    run.mkdir()
+    (run / "model").symlink_to("../disk")
+    train(config, FOUR, "--train.steps=2", "--output.save_every=1")
+    assert not (run / "earlier-1").exists()
+    first = {path.name: data for path, data in contents(disk).items()}
+    (disk / "README.md").write_text("Mine.")
+    train(config, FOUR, "--train.steps=1", "--output.resume=false")
+    assert {path.name: data for path, data in contents(run / "earlier-1" / "model").items()} == first
+    assert ((run / "model").is_symlink(), (disk / "README.md").read_text()) == (True, "Mine.")
+    assert (disk / "model.safetensors").read_bytes() != first["model.safetensors"]
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [

@@ -1,29 +1,81 @@
-"""Writes the model out for plain transformers."""
+"""Writes the model out for plain transformers, into a folder that may also hold the user's own files."""
 
+import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import safetensors
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from plait.checkpoint.files import make_durable
 from plait.trainer.config import InputError
 from plait.trainer.tokenizer import Tokenizer
 
+# The files that plait wrote, one a line. Only these are ever deleted.
+_MANIFEST = ".plait-files"
+# Within the folder, so that a file moves into place by a rename even if the folder is a link to another disk.
+_DRAFT = ".plait-draft"
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
 
 def export(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
-    """Writes a folder that `from_pretrained` loads. The last one stays until the new one is whole."""
-    new, old = folder.with_name(".plait-new-model"), folder.with_name(".plait-old-model")
-    shutil.rmtree(new, ignore_errors=True)
+    """Writes a folder that `from_pretrained` loads. The last model stays until the new one is whole on the disk."""
+    draft = folder / _DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
     copies = {parameter: parameter.detach().cpu() for parameter in model.parameters()}  # tied weights stay one
     state = {name: copies[t] if t in copies else t.cpu() for name, t in model.state_dict(keep_vars=True).items()}
     try:
-        model.save_pretrained(new, state_dict=state)
-        tokenizer.save(new)
+        draft.resolve().mkdir(parents=True)
+        model.save_pretrained(draft, state_dict=state)
+        tokenizer.save(draft)
+        _install(draft, folder)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        shutil.rmtree(new, ignore_errors=True)
-        raise InputError(f"cannot write {new}: {error} The checkpoint is saved; run again to export it.") from None
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    new.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
+        raise InputError(
+            f"cannot write {folder}: {error} The checkpoint is saved; run again to export it."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def exported_files(folder: Path) -> list[str]:
+    """The files that make up the model in a folder. With no manifest to say which, any file beside weights may."""
+    if (folder / _MANIFEST).exists():
+        return [*sorted(_written_earlier(folder)), _MANIFEST]
+    return [path.name for path in folder.iterdir() if path.is_file()] if _written_earlier(folder) else []
+
+
+def _install(draft: Path, folder: Path) -> None:
+    """At every point the folder has the last model or the new one, or else no index: never shards of both."""
+    old, new = _written_earlier(folder), _files_in(draft)
+    for name in new:
+        make_durable(draft / name)
+    _write_manifest(folder, old | new)
+    if SAFE_WEIGHTS_INDEX_NAME in new:
+        (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)
+    for name in sorted(new, key=lambda name: (name == SAFE_WEIGHTS_INDEX_NAME, name)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).replace(folder / name)
+    for name in old - new:
+        (folder / name).unlink()
+    _write_manifest(folder, new)
+
+
+def _files_in(folder: Path) -> set[str]:
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def _written_earlier(folder: Path) -> set[str]:
+    """Of a folder with no manifest, only the weights are known to be plait's."""
+    if not (folder / _MANIFEST).exists():
+        return {path.name for path in folder.glob("model*") if _WEIGHTS.fullmatch(path.name)}
+    return _files_in(folder) & set((folder / _MANIFEST).read_text("utf-8", "replace").splitlines())
+
+
+def _write_manifest(folder: Path, names: Iterable[str]) -> None:
+    draft = folder / _DRAFT / _MANIFEST
+    draft.write_text("".join(f"{name}\n" for name in sorted(names)), "utf-8")
+    make_durable(draft)
+    draft.replace(folder / _MANIFEST)
+    make_durable(folder)

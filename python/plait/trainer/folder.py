@@ -3,10 +3,12 @@
 import contextlib
 import fcntl
 import itertools
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from plait.trainer.config import InputError
+from plait.trainer.exporting import exported_files
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
@@ -33,12 +35,15 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 def set_aside(folder: Path) -> Path | None:
-    """Moves the results of an earlier run out of the way of one that starts from step 1, and says where to."""
-    names = (CHECKPOINTS, METRICS, MODEL, PLOT, TENSORBOARD)  # checkpoints first: half a move must not resume
-    if not (earlier := [folder / name for name in names if (folder / name).exists()]):
+    """Moves the results of an earlier run out of the way of one that starts from step 1, and says where to. If
+    the model's folder is a link, the link stays, and the model moves out of it."""
+    model = folder / MODEL
+    models = [f"{MODEL}/{name}" for name in exported_files(model)] if model.is_symlink() else [MODEL]
+    names = (CHECKPOINTS, METRICS, *models, PLOT, TENSORBOARD)  # checkpoints first: half a move must not resume
+    if not (earlier := [name for name in names if (folder / name).exists()]):
         return None
     aside = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
-    aside.mkdir()
-    for path in earlier:
-        path.rename(aside / path.name)
+    for name in earlier:
+        (aside / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(folder / name, aside / name)
     return aside
