@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from plait import _C, _device_module, _hugging_face, _processes
+from plait import _C, _device_module, _processes
+from plait.integrations import hugging_face
 
 
 def set_up() -> None:
@@ -23,7 +24,7 @@ def set_up() -> None:
     _print_from_the_host()
     _finish_before_settings_change()
     _compile_without_inductor()
-    _hugging_face.set_up()
+    hugging_face.set_up()
     if _C.process_count() > 1:
         _processes.link_gpus()
         _processes.show_interrupts_plainly()

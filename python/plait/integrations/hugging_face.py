@@ -1,0 +1,62 @@
+"""Makes transformers and its Trainer work on the device."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from plait.integrations.importing import when_imported
+
+_REFUSAL = """The model is on the plait device, but the Trainer would move it to {device}. Call plait.use_spmd
+before making the TrainingArguments, and leave use_cpu off. Or write the loop yourself:
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in plait.MpDeviceLoader(loader, plait.device()):
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def set_up() -> None:
+    when_imported("kernels._internals.layer.kernelize", _accept_the_device_for_hub_kernels)
+    when_imported("transformers.training_args", _choose_the_device)
+    when_imported("transformers.trainer", _refuse_to_move_the_model)
+
+
+def _accept_the_device_for_hub_kernels(module: Any) -> None:
+    """A model from `from_pretrained` looks for hub kernels again at each `train()` or `eval()`, and `kernels`
+    refuses a device outside a fixed list. Once accepted, the device has no kernels, so layers keep their `forward`.
+
+    `model.use_kernels = False` would have to come before the move, and nothing is told of `model.to("plait")`.
+    """
+    if validate := getattr(module, "_validate_device_type", None):
+        module._validate_device_type = lambda device_type: device_type == "plait" or validate(device_type)
+
+
+def _choose_the_device(module: ModuleType) -> None:
+    """Accelerate finds plait as PyTorch's accelerator, but `TrainingArguments` knows only a fixed list, and has no
+    setting for the device."""
+    arguments = module.TrainingArguments
+    own_device = arguments.device.fget
+
+    def device(self: Any) -> Any:
+        chosen, state = own_device(self), self.distributed_state
+        return state.device if state is not None and state.device.type == "plait" else chosen
+
+    arguments.device = property(device)
+
+
+def _refuse_to_move_the_model(module: ModuleType) -> None:
+    """`Trainer` moves the model in its constructor, which would drop the shardings, before any callback runs."""
+    original = module.Trainer.__init__
+
+    @functools.wraps(original)
+    def checked(self: Any, model: Any = None, args: Any = None, *rest: Any, **options: Any) -> None:
+        on_device = isinstance(model, nn.Module) and any(p.device.type == "plait" for p in model.parameters())
+        if on_device and args is not None and args.device.type != "plait":
+            raise RuntimeError(_REFUSAL.format(device=args.device))
+        original(self, model, args, *rest, **options)
+
+    module.Trainer.__init__ = checked

@@ -1,0 +1,46 @@
+"""What plait changes in transformers and its neighbours."""
+
+import pytest
+import torch
+import transformers
+
+import plait
+from support import llama, run_script
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_model_from_the_hub_changes_its_mode_and_trains(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = torch.randint(1000, (2, 8))
+    before = model(ids, labels=ids).loss.item()
+    plait.parallelize(model, plait.make_mesh(fsdp=2, tp=2))
+    ids = ids.to("plait")
+    assert model.train().eval()(ids, labels=ids).loss.item() == pytest.approx(before, rel=1e-4)
+    model.train()(ids, labels=ids).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1e-3).step()
+    assert model.eval()(ids, labels=ids).loss.item() < before - 0.1
+
+
+@pytest.mark.parametrize("order", ["{start}; {load}", "{load}; {start}"])
+def test_a_loaded_model_changes_its_mode_whichever_library_comes_first(tmp_path, order):
+    llama(1).save_pretrained(tmp_path)
+    start = "import plait; plait.use_spmd(1)"
+    load = "import transformers; model = transformers.AutoModelForCausalLM.from_pretrained('.')"
+    result = run_script(
+        f"""
+        {order.format(start=start, load=load)}
+        import torch
+        ids = torch.arange(8, device="plait")[None]
+        model.to("plait").train().eval().train()(ids, labels=ids).loss.backward()
+        print(model.use_kernels, bool(model.lm_head.weight.grad.any()))
+        """,
+        cwd=tmp_path,
+    )
+    assert (result.stdout, "kernel" in result.stderr.lower()) == ("True True\n", False), result.stderr
+
+
+def test_hub_kernels_still_refuse_other_devices():
+    import kernels
+
+    with pytest.raises(ValueError, match="Unsupported device type 'abacus'"):
+        kernels.kernelize(torch.nn.ReLU(), mode=kernels.Mode.TRAINING, device="abacus")
