@@ -3,13 +3,19 @@
 from typing import TYPE_CHECKING, Any
 
 from plait import _build_check as _build_check  # must come before the extension is loaded
+from plait._hardware.description import Hardware
 from plait.checkpoint.files import CheckpointError
 from plait.checkpoint.manager import CheckpointManager
+from plait.checkpoint.pretrained import load_pretrained
 from plait.checkpoint.priming import prime_optimizer
-from plait.fsdp import SpmdFullyShardedDataParallel
+from plait.explain.explaining import explain
+from plait.explain.report import Report
+from plait.explain.tracing import trace
 from plait.loader import MpDeviceLoader
 from plait.mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, make_mesh, set_global_mesh
-from plait.parallel import parallelize
+from plait.parallel.fsdp import SpmdFullyShardedDataParallel
+from plait.parallel.parallelizing import parallelize
+from plait.parallel.wrap_policies import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 from plait.per_device import (
     all_gather,
     all_reduce,
@@ -22,11 +28,6 @@ from plait.per_device import (
     shard_map,
 )
 from plait.pictures import visualize_sharding, visualize_tensor_sharding
-from plait.planning.explaining import explain
-from plait.planning.hardware import Hardware
-from plait.planning.report import Report
-from plait.planning.tracing import trace
-from plait.pretrained import load_pretrained
 from plait.runtime import (
     Metrics,
     addressable_runtime_device_count,
@@ -52,7 +53,6 @@ from plait.sharding import (
     mark_sharding_with_gradients,
     sharding_of,
 )
-from plait.wrap_policies import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
 if TYPE_CHECKING:
     from plait.checkpoint.planners import SPMDLoadPlanner, SPMDSavePlanner

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from plait import CheckpointError
-from plait.planning.hardware import PRESETS
+from plait._hardware.description import PRESETS
+from plait.checkpoint.files import CheckpointError
 
 _MAX_DEVICES = 2**20
 
@@ -56,9 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options, overrides = parser.parse_known_args(arguments)
     command = f"plait {options.command}"
     try:
-        from plait.planning.ranking import Options, plan
         from plait.trainer.config import InputError, load_config
         from plait.trainer.loop import train_model
+        from plait.trainer.planner.ranking import Options, plan
         from plait.trainer.report import printable
     except ModuleNotFoundError as error:
         parser.exit(2, f"{command} needs {error.name}. In the checkout, run: pip install '.[train]'\n")

@@ -8,9 +8,8 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from plait import _C, _arguments, runtime
+from plait import _C, _arguments, _automatic, runtime
 from plait._arguments import Axis
-from plait.planning import automatic
 
 
 class Mesh:
@@ -175,7 +174,7 @@ def set_global_mesh(mesh: Mesh | None) -> None:
     """Sets the mesh for the calls that are given none. None unsets it."""
     global _global_mesh
     _global_mesh = None if mesh is None else _arguments.instance(mesh, Mesh, "set_global_mesh: mesh")
-    automatic.use_mesh(None if mesh is None else mesh._engine)
+    _automatic.use_mesh(None if mesh is None else mesh._engine)
 
 
 def get_global_mesh() -> Mesh | None:

@@ -1,7 +1,9 @@
 """Starting the runtime, running what is pending, and counting what it did."""
 
+import atexit
 import contextlib
 import signal
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,8 +11,8 @@ from typing import ParamSpec, TypedDict, TypeVar, overload
 
 import torch
 
-from plait import _C, _arguments, _processes, _torch_setup
-from plait.planning import automatic
+from plait import _C, _arguments, _automatic, _processes
+from plait.integrations import hugging_face, pytorch
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -37,9 +39,23 @@ def use_spmd(devices: int | None = None, *, auto: bool = False, memory_cap: int 
     count = None if devices is None else _arguments.integer(devices, "use_spmd: devices")
     with _starting:
         if _C.start(count, _processes.connect, signal.getsignal(signal.SIGINT) is signal.default_int_handler):
-            _torch_setup.set_up()
+            _set_up()
     if auto:
-        automatic.turn_on(memory_cap)
+        _automatic.turn_on(memory_cap)
+
+
+def _set_up() -> None:
+    pytorch.set_up()
+    hugging_face.set_up()
+    if _C.process_count() > 1:
+        _processes.link_gpus()
+        _processes.show_interrupts_plainly()
+    atexit.register(_stop)
+
+
+def _stop() -> None:
+    error = getattr(sys, "last_value", None)  # set by an exception that nothing caught
+    _C.stop("" if error is None else ascii(error))
 
 
 def device() -> torch.device:

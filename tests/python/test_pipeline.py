@@ -8,7 +8,7 @@ from torch import nn
 
 import plait
 from job import run_job
-from plait._layers import stage_numbers
+from plait.parallel.layers import stage_numbers
 from support import activation_bytes, assert_same, in_new_process, llama, put, relative_error
 from test_models import MODELS, build, check_model
 

@@ -9,9 +9,9 @@ from transformers import GPT2Model, LlamaConfig
 
 import plait
 from plait.cli import main
-from plait.planning.dry_run import empty_model
-from plait.planning.forecast import Forecaster
 from plait.trainer.config import MeshSection, load_config
+from plait.trainer.planner.forecast import Forecaster
+from plait.trainer.planner.warm_step import empty_model
 from support import in_new_process
 
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}

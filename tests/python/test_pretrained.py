@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import plait
-from plait import pretrained
+from plait.checkpoint import pretrained
 from support import assert_same
 
 DECODER = {"hidden_size": 16, "intermediate_size": 22, "num_hidden_layers": 1, "num_attention_heads": 4}

@@ -394,3 +394,12 @@ def test_an_op_runs_under_the_settings_of_its_call():
         assert result.tolist() == [2, 1, 1, 1]
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_printing_formats_a_tensor_on_the_host(mesh):
+    x = put(torch.ones(2, 2), mesh, ("x", None)) * 2
+    plait.sync(wait=True)
+    plait.reset_metrics()
+    assert str(x) == "tensor([[2., 2.],\n        [2., 2.]], device='plait:0')"
+    assert plait.metrics()["executions"] == 0
+    assert "<per-device, shape [1, 2]>" in str(plait.enable_manual_sharding(x, ("x", None), mesh=mesh))

@@ -1,1 +1,1 @@
-"""Checkpoints: plait's own format, and PyTorch's `torch.distributed.checkpoint`."""
+"""Checkpoints: plait's own format, PyTorch's `torch.distributed.checkpoint`, and Hugging Face's weights."""

@@ -2,8 +2,7 @@
 
 import torch
 
-from plait import _arguments, runtime
-from plait.planning import automatic
+from plait import _arguments, _automatic, runtime
 
 
 @torch.no_grad()
@@ -38,4 +37,4 @@ def prime_optimizer(optimizer: torch.optim.Optimizer) -> None:
             step.zero_()
     runtime.sync()
     for state in (optimizer.state[p] for p in parameters if p in new and p in optimizer.state):
-        state.update({key: automatic.leave_open(t) for key, t in state.items() if isinstance(t, torch.Tensor)})
+        state.update({key: _automatic.leave_open(t) for key, t in state.items() if isinstance(t, torch.Tensor)})

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 import plait
-from plait._placing import UninitialisedError
+from plait.parallel.placing import UninitialisedError
 from plait.trainer.config import Config, InputError
 from plait.trainer.tokenizer import Tokenizer
 

@@ -1,44 +1,37 @@
 """What PyTorch's Python side must be told once the device exists."""
 
-import atexit
 import functools
-import sys
 from typing import Any
 
 import torch
 from torch.utils import backend_registration
 
-from plait import _C, _device_module, _processes
-from plait.integrations import hugging_face
+from plait import _C
+from plait.integrations import device_module
 
 
 def set_up() -> None:
     backend_registration.rename_privateuse1_backend("plait")
-    torch._register_device_module("plait", _device_module)
+    torch._register_device_module("plait", device_module)
     backend_registration.generate_methods_for_privateuse1_backend()
     torch.set_autocast_dtype("plait", torch.bfloat16)
-    scaler: Any = torch.amp.GradScaler.__init__  # a bare GradScaler() is for "cuda", and would turn itself off
-    scaler.__defaults__ = tuple("plait" if value == "cuda" else value for value in scaler.__defaults__)
     # The fast path of TransformerEncoder makes nested tensors, and its fused ops cannot be split.
     torch.backends.mha.set_fastpath_enabled(False)
+    _scale_gradients_on_the_device()
     _print_from_the_host()
     _finish_before_settings_change()
     _compile_without_inductor()
-    hugging_face.set_up()
-    if _C.process_count() > 1:
-        _processes.link_gpus()
-        _processes.show_interrupts_plainly()
-    atexit.register(_stop)
 
 
-def _stop() -> None:
-    error = getattr(sys, "last_value", None)  # set by an exception that nothing caught
-    _C.stop("" if error is None else ascii(error))
+def _scale_gradients_on_the_device() -> None:
+    """A bare `GradScaler()` would turn itself off. Its default is always "cuda", which no setting changes."""
+    scaler: Any = torch.amp.GradScaler.__init__
+    scaler.__defaults__ = tuple("plait" if value == "cuda" else value for value in scaler.__defaults__)
 
 
 def _print_from_the_host() -> None:
     """PyTorch formats a tensor with dozens of small ops. It copies lazy tensors to the CPU first, but only those
-    of the devices that it knows by name."""
+    of a fixed list of devices, and only a subclass of `Tensor` may format itself."""
     format_values: Any = torch._tensor_str._tensor_str
 
     def from_the_host(self: torch.Tensor, indent: int) -> str:
@@ -53,12 +46,13 @@ def _print_from_the_host() -> None:
 
 def _compile_without_inductor() -> None:
     """Inductor writes kernels that address memory, which the device has none of. So for a graph on the device,
-    `torch.compile`'s default backend is plait's."""
+    `torch.compile`'s default backend is plait's. `set_default_backend` would miss `backend="inductor"`, which
+    Hugging Face's Trainer passes, and would take Inductor's options from graphs on the CPU."""
     wrapper: Any = torch._TorchCompileInductorWrapper
     inductor = wrapper.__call__
 
     def choose(self: Any, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
-        from plait._dynamo import backend, uses_the_device
+        from plait.integrations.dynamo import backend, uses_the_device
 
         return backend(graph, inputs) if uses_the_device(graph) else inductor(self, graph, inputs, **options)
 
@@ -66,7 +60,8 @@ def _compile_without_inductor() -> None:
 
 
 def _finish_before_settings_change() -> None:
-    """Kernels read these settings when they run, which is later than when they were called."""
+    """Kernels read these settings when they run, which is later than when they were called. PyTorch has no
+    callback for a change, and its public setters and context managers all end in these functions."""
 
     def after_a_sync(setter: Any) -> Any:
         @functools.wraps(setter)

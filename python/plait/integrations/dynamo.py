@@ -1,7 +1,7 @@
 """The backend for `torch.compile(model, backend="plait")`.
 
 AOTAutograd makes a forward and a backward graph of ATen ops. The engine records each once, and from then on
-takes it as one op. What runs is still the whole step, optimizer included, compiled when it is cut.
+takes it as one op. What runs is still the whole step, optimizer included, compiled when it is flushed.
 """
 
 import operator
@@ -15,8 +15,8 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from plait import _C
-from plait._hints import replace_markers, take_leading_markers
 from plait._nested import tensors_in
+from plait.integrations.markers import replace_markers, take_leading_markers
 
 _NUMBERS = (int, torch.SymInt)
 

@@ -1,11 +1,11 @@
-"""The meshes that are worth estimating. This and the modules that use it need the extra `train`."""
+"""The meshes that are worth estimating."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from plait._layers import holds_experts
-from plait.planning.hardware import Hardware
+from plait._hardware.description import Hardware
+from plait.parallel.layers import holds_experts
 from plait.trainer.config import MeshSection, TrainSection
 from plait.trainer.devices import microbatch_count
 

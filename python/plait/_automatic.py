@@ -6,7 +6,7 @@ import math
 import torch
 
 from plait import _C
-from plait.planning.hardware import CORE, PRESETS, USABLE_MEMORY, cluster_of
+from plait._hardware.description import CORE, PRESETS, USABLE_MEMORY, cluster_of
 
 _memory_cap: int | None = None
 _mesh: _C.Mesh | None = None

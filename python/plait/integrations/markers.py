@@ -1,56 +1,37 @@
-"""Hints on the activations that pass into and out of modules.
+"""Carries the hints of `parallelize` through `torch.compile`.
 
-A hint leaves the model its own tensors and containers, since it may write to them. Under `torch.compile` it leaves
-a marker in Dynamo's graph, which the backend turns into an op whose result takes the tensor's place.
+A hint leaves a marker in Dynamo's graph, which the backend turns into an op whose result takes the tensor's place.
 """
 
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from plait import _C
-from plait._arguments import Axis
 from plait._nested import tensors_in
-from plait.mesh import Mesh
 
 Role = Literal["batch", "arguments", "results"]
 
-_by_name: "weakref.WeakValueDictionary[str, Hint]" = weakref.WeakValueDictionary()
+
+class _Hint(Protocol):
+    def mark(self, tensors: list[Tensor], role: Role) -> None: ...
+    def applied_to(self, t: Tensor) -> Tensor: ...
+
+
+_by_name: weakref.WeakValueDictionary[str, _Hint] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def activations_in(nested: Any) -> list[Tensor]:
-    return [t for t in tensors_in(nested) if t.device.type == "plait" and not isinstance(t, torch.nn.Parameter)]
-
-
-class Hint:
-    """Splits a tensor's rows over `leading[0]` and its sequence over `leading[1]`, and brings it to a stage."""
-
-    def __init__(self, mesh: Mesh, leading: Sequence[Sequence[Axis]], stage: int | None = None) -> None:
-        self.mesh, self.leading, self.stage = mesh, leading, stage
-        self._name = str(next(_numbers))  # Dynamo would make a symbol of an integer that varies
-        _by_name[self._name] = self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Hint, (self.mesh, self.leading, self.stage)
-
-    def mark(self, tensors: list[Tensor], role: Role) -> None:
-        """Of a batch, the unannotated tensors get the hint. A layer's arguments and results get it with their
-        gradients, which go back to the stage whose results they are."""
-        if not tensors:
-            return
-        if torch.compiler.is_compiling():
-            torch.ops.plait.mark(tensors, self._name, role)
-        elif role == "batch":
-            _C.shard_batch(tensors, self.mesh._engine, self.leading)
-        else:
-            for t in tensors:
-                _C.hint(t, self.mesh._engine, self.leading, self.stage, self.stage if role == "results" else None)
+def register(hint: _Hint) -> str:
+    """Gives the name by which markers refer to the hint. Dynamo would make a symbol of an integer that varies."""
+    name = str(next(_numbers))
+    _by_name[name] = hint
+    return name
 
 
 def take_leading_markers(graph: Graph) -> Callable[[Sequence[Any]], None]:
@@ -109,8 +90,7 @@ def _can_be_replaced(t: Node, marker: Node) -> bool:
 
 
 def _record(t: Tensor, name: str) -> Tensor:
-    hint = _by_name[name]
-    return _C.with_hint(t, hint.mesh._engine, hint.leading, hint.stage)
+    return _by_name[name].applied_to(t)
 
 
 def _keep_name(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:

@@ -7,15 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from plait._hardware.description import Hardware, cluster_of
+from plait.explain.report import Report
+from plait.explain.reporting import make_report
 from plait.mesh import virtual_mesh
-from plait.planning import layouts
-from plait.planning.dry_run import rehearse_step
-from plait.planning.extrapolation import Crossing, Extrapolation, Sample
-from plait.planning.hardware import Hardware, cluster_of
-from plait.planning.layouts import Sizes
-from plait.planning.report import Report
-from plait.planning.reporting import make_report
 from plait.trainer.config import TrainSection
+from plait.trainer.planner.extrapolation import Crossing, Extrapolation, Sample
+from plait.trainer.planner.meshes import Sizes, microbatches
+from plait.trainer.planner.warm_step import dry_run_of_step
 
 # Layers times microbatches. Up to here, the whole step costs no more than the short ones.
 _SHORT_STEP = 16
@@ -61,18 +60,18 @@ class Forecaster:
         return copy.deepcopy(self._model, {id(stack): copy.deepcopy(stack[:count])})
 
     def _rows(self, sizes: Sizes) -> list[int]:
-        count = layouts.microbatches(sizes, self._train)
+        count = microbatches(sizes, self._train)
         return [len(range(first, self._train.batch_size, count)) for first in range(count)]
 
     def report(self, sizes: Sizes) -> Report:
         """Of the whole step."""
-        rehearsal = rehearse_step(self._model, sizes, self._train, self._rows(sizes))
+        dry_run = dry_run_of_step(self._model, sizes, self._train, self._rows(sizes))
         title, devices, meshes = (
             type(self._model).__name__,
             math.prod(sizes.values()),
             [virtual_mesh(sizes)._engine],
         )
-        return make_report(title, rehearsal, self._hardware, devices, meshes, blames=False)
+        return make_report(title, dry_run, self._hardware, devices, meshes, blames=False)
 
     def forecast(self, sizes: Sizes, whole: bool = False) -> Forecast:
         rows = self._rows(sizes)
@@ -90,7 +89,7 @@ class Forecaster:
         samples = {}
         for layers, model in self._short.items():
             for count in (1,) if len(rows) == stages == 1 else (1, 2):
-                programs = rehearse_step(model, stage, self._train, rows[:1] * count).programs
+                programs = dry_run_of_step(model, stage, self._train, rows[:1] * count).programs
                 estimates = [program.estimate(cluster, [], True) for program in programs]
                 samples[layers, count] = Sample.of(estimates, self._path, layers)
         whole = Extrapolation(samples, self.layers, stages, len(rows))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from plait import _C
-from plait.planning.hardware import CORE, PRESETS, USABLE_MEMORY, Hardware
+from plait._hardware.description import CORE, PRESETS, USABLE_MEMORY, Hardware
 
 _SECONDS_EACH = 0.06
 

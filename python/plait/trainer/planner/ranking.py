@@ -12,13 +12,13 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from plait.planning import layouts, terminal, wording
-from plait.planning.dry_run import empty_model
-from plait.planning.forecast import Forecast, Forecaster
-from plait.planning.hardware import Hardware
-from plait.planning.layouts import Sizes
-from plait.planning.measuring import this_machine
+from plait._hardware.description import Hardware
+from plait._hardware.measuring import this_machine
+from plait.explain import terminal, wording
 from plait.trainer.config import Config, InputError, MeshSection, TrainSection
+from plait.trainer.planner.forecast import Forecast, Forecaster
+from plait.trainer.planner.meshes import Sizes, candidates, least_bytes
+from plait.trainer.planner.warm_step import empty_model
 from plait.trainer.report import say
 
 _MAX_SHOWN = 15
@@ -37,7 +37,7 @@ class Options:
 
 def rank(forecaster: Forecaster, meshes: list[Sizes], hardware: Hardware) -> list[Forecast]:
     """The fastest first. It leaves out the meshes on which the weights alone are too large, unless all are."""
-    possible = [m for m in meshes if layouts.least_bytes(forecaster.state_bytes, m) <= hardware.memory_bytes]
+    possible = [m for m in meshes if least_bytes(forecaster.state_bytes, m) <= hardware.memory_bytes]
     if not possible:
         possible = sorted(meshes, key=lambda m: (m["dp_replicate"], m["pp"], m["cp"]))[:_HOPELESS_TRIES]
     console = Console(stderr=True)
@@ -61,7 +61,7 @@ def plan(config: Config, options: Options) -> bool:
         sizes = _configured(config.mesh, devices)
         report = forecaster.report(sizes)
         forecasts = [forecaster.of_report(sizes, report)]
-    elif meshes := layouts.candidates(model, forecaster.layers, config.train, devices, hardware):
+    elif meshes := candidates(model, forecaster.layers, config.train, devices, hardware):
         forecasts = rank(forecaster, meshes, hardware)
     else:
         raise InputError(

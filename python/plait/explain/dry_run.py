@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from plait import _C, runtime
 
 
-class Rehearsal:
+class DryRun:
     """A context manager. After it, `programs` are what the block's syncs and reads would have launched.
 
     Ops are put down to the innermost module that is running, by its name within the outermost of `modules`.
@@ -30,7 +30,7 @@ class Rehearsal:
         self._finals: dict[Tensor, Tensor] = {}
         self._probe: list[_C.Program] = []
 
-    def __enter__(self) -> "Rehearsal":
+    def __enter__(self) -> "DryRun":
         runtime.use_spmd()
         _C.begin_dry_run()
         self._exit.callback(self._end)
@@ -55,7 +55,7 @@ class Rehearsal:
         self._finals = {parameter: parameter.detach().clone() for parameter in self.parameters}
         _compile_reads(self._finals.values())
 
-    def placements(self, tensors: list[Tensor], meshes: list[_C.Mesh]) -> list[dict[str, Any] | None]:
+    def shardings_of(self, tensors: list[Tensor], meshes: list[_C.Mesh]) -> list[dict[str, Any] | None]:
         """As the step found each tensor, or else as it left it."""
         found = [program.inputs_of(tensors, meshes) for program in self.programs]
         found += [program.inputs_of([self._finals.get(t, t) for t in tensors], meshes) for program in self._probe]

@@ -1,14 +1,8 @@
 """What `explain` finds. Sizes are in bytes on one device, and a line reads `path:number`."""
 
-import dataclasses
-import json
-import os
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
-
-from plait.planning import page, terminal
 
 #: For each dimension, the names of the axes that split it.
 Spec = tuple[tuple[str, ...], ...]
@@ -86,8 +80,8 @@ class MeshLayout:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
-    """The plan of a step. Print it, or use `to_json` or `write_html`."""
+class Analysis:
+    """The fields of a `Report`, which the terminal and the page show."""
 
     title: str
     #: The worst first.
@@ -111,22 +105,3 @@ class Report:
     def counts(self) -> Counter[str]:
         """The collectives by kind: what `metrics()["collectives"]` will count."""
         return Counter(collective.kind for collective in self.collectives)
-
-    def to_json(self) -> str:
-        """Every field, and `counts`."""
-        return json.dumps(vars(self) | {"counts": self.counts}, default=_fields_of)
-
-    def to_html(self) -> str:
-        """One page that needs no network and no script."""
-        return page.render(self)
-
-    def write_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes `to_html()` to a file."""
-        Path(path).write_text(self.to_html(), encoding="utf-8")
-
-    def __repr__(self) -> str:
-        return terminal.render(self)
-
-
-def _fields_of(record: Finding | Collective | Parameter | Event | MeshLayout) -> dict[str, object]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}

@@ -19,7 +19,7 @@ class Hardware:
     #: What tensors may take of one device's memory.
     memory_bytes: int
     devices_per_host: int
-    #: Of matrix products in float32, and in 16 bits.
+    #: Of matrix multiplications in float32, and in 16 bits.
     flops: float
     half_flops: float
     #: Bytes read and written.

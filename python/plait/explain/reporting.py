@@ -1,4 +1,4 @@
-"""From a rehearsal's programs to a report."""
+"""From a dry run's programs to a report."""
 
 import dataclasses
 from collections import Counter
@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from plait import _C
-from plait.planning import wording
-from plait.planning.hardware import Hardware, cluster_of
-from plait.planning.rehearsal import Rehearsal
-from plait.planning.report import Collective, Event, Finding, MeshLayout, Parameter, Report, Spec
+from plait._hardware.description import Hardware, cluster_of
+from plait.explain import wording
+from plait.explain.dry_run import DryRun
+from plait.explain.records import Collective, Event, Finding, MeshLayout, Parameter, Spec
+from plait.explain.report import Report
 
 _Estimate = dict[str, Any]
 # Large all-reduces are a scatter and a gather. The second half is no collective of its own.
@@ -20,7 +21,7 @@ _SECOND_HALF = "rest_of_all_reduce"
 
 def make_report(
     title: str,
-    rehearsal: Rehearsal,
+    dry_run: DryRun,
     hardware: Hardware,
     devices: int,
     meshes: list[_C.Mesh],
@@ -29,13 +30,13 @@ def make_report(
 ) -> Report:
     """`held_bytes` is a device's memory as the step begins. `blames` compiles again for each annotating line."""
     cluster = cluster_of(hardware, devices)
-    estimates = [program.estimate(cluster, meshes, True) for program in rehearsal.programs]
-    timeline = tuple(_timeline(rehearsal.programs, estimates, held_bytes))
+    estimates = [program.estimate(cluster, meshes, True) for program in dry_run.programs]
+    timeline = tuple(_timeline(dry_run.programs, estimates, held_bytes))
     # What all stages do is listed for each.
     nodes = [event for each in estimates for event in {event["node"]: event for event in each["events"]}.values()]
     collectives = _collectives(nodes)
-    parameters = tuple(_parameters(rehearsal, meshes, devices))
-    needless = [each for program in rehearsal.programs if blames for each in program.needless_annotations(cluster)]
+    parameters = tuple(_parameters(dry_run, meshes, devices))
+    needless = [each for program in dry_run.programs if blames for each in program.needless_annotations(cluster)]
     received: Counter[int] = Counter()
     for estimate in estimates:
         received.update({stage["index"]: stage["bytes_received"] for stage in estimate["stages"]})
@@ -97,13 +98,13 @@ def _collectives(nodes: Sequence[dict[str, Any]]) -> list[Collective]:
     return found
 
 
-def _parameters(rehearsal: Rehearsal, meshes: list[_C.Mesh], devices: int) -> Iterator[Parameter]:
-    tensors: list[Tensor] = list(rehearsal.parameters)
-    for tensor, found in zip(tensors, rehearsal.placements(tensors, meshes), strict=True):
+def _parameters(dry_run: DryRun, meshes: list[_C.Mesh], devices: int) -> Iterator[Parameter]:
+    tensors: list[Tensor] = list(dry_run.parameters)
+    for tensor, found in zip(tensors, dry_run.shardings_of(tensors, meshes), strict=True):
         if found:
             text = found["sharding"].hlo_iota(devices) or found["sharding"].hlo(devices)
             where = _spec(found), text, found["stage"], found["local_bytes"], found["annotation"]
-            yield Parameter(rehearsal.parameters[tensor], tuple(tensor.shape), *where)
+            yield Parameter(dry_run.parameters[tensor], tuple(tensor.shape), *where)
 
 
 def _layouts(meshes: list[_C.Mesh], used: list[str]) -> tuple[MeshLayout, ...]:

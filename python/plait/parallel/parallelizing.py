@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from plait import _C, _arguments, _layers, _placing, _tensor_parallel
+from plait import _C, _arguments
 from plait._arguments import Axis, PartitionSpec
-from plait._hints import Hint, activations_in
 from plait.mesh import Mesh
+from plait.parallel import layers, placing, tensor_parallel
+from plait.parallel.hints import Hint, activations_in
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Plan = dict[str, list[list[Axis]]]
@@ -66,12 +67,12 @@ def parallelize(
 
     stage_count = mesh["pp"].size() if "pp" in mesh and "pp" not in planned else 1
     splits_norms = sequence_parallel and "tp" in mesh and mesh["tp"].size() > 1
-    hinted = _layers.find_layers(model) if stage_count > 1 or splits_norms else []
-    layers = _layers.stages_of_layers(hinted, stage_count) if stage_count > 1 else {}
+    hinted = layers.find_layers(model) if stage_count > 1 or splits_norms else []
+    layer_stages = layers.stages_of_layers(hinted, stage_count) if stage_count > 1 else {}
 
     def annotate() -> None:
         # Parameters that were on `meta` have been replaced by now.
-        stages = _layers.stages_of_parameters(model, layers) if layers else {}
+        stages = layers.stages_of_parameters(model, layer_stages) if layer_stages else {}
         parameters = list(model.named_parameters(remove_duplicate=False))
         parameters.sort(key=lambda item: item[0] not in specs)  # a tied one has two names
         for name, parameter in parameters:
@@ -79,20 +80,20 @@ def parallelize(
                 spec = specs.get(name, [[]] * parameter.dim())
                 _C.shard_parameter(parameter, mesh._engine, spec, sharding, stages.get(parameter))
 
-    _placing.place(model, annotate)
+    placing.place(model, annotate)
     if batch or sequence:
         model.register_forward_pre_hook(_ShardInputs(Hint(mesh, [batch, sequence])), with_kwargs=True)
     between: list[list[Axis]] = [batch, [*sequence, "tp"]] if splits_norms else []
-    for stage, run in itertools.groupby(hinted, layers.get):
-        _layers.hint_layers(list(run), Hint(mesh, between, stage))
+    for stage, run in itertools.groupby(hinted, layer_stages.get):
+        layers.hint_layers(list(run), Hint(mesh, between, stage))
     return model
 
 
 def _default_plan(model: nn.Module, mesh: Mesh) -> _Plan:
-    dims = _tensor_parallel.split_dims(model) if "tp" in mesh else {}
+    dims = tensor_parallel.split_dims(model) if "tp" in mesh else {}
     plan: _Plan = {}
     for name, parameter in model.named_parameters():
-        of_experts = "ep" in mesh and _layers.holds_experts(name)
+        of_experts = "ep" in mesh and layers.holds_experts(name)
         if parameter in dims or of_experts:
             plan[name] = [["tp"] if d == dims.get(parameter) else [] for d in range(-parameter.dim(), 0)]
             plan[name][0][:0] = ["ep"] if of_experts else []

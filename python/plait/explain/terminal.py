@@ -1,14 +1,11 @@
 """A report as plain text."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
-from plait.planning import wording
-
-if TYPE_CHECKING:
-    from plait.planning.report import Report
+from plait.explain import wording
+from plait.explain.records import Analysis
 
 _MAX_FINDINGS, _MAX_CAUSES, _MAX_ROWS, _MAX_PARAMETERS = 10, 12, 6, 20
 _CURVE_WIDTH = 60
@@ -24,7 +21,7 @@ def table(rows: Sequence[Sequence[str]], align: str, indent: str = "  ") -> Iter
         yield (indent + "  ".join(cells)).rstrip()
 
 
-def render(report: "Report") -> str:
+def render(report: Analysis) -> str:
     parts = (_findings(report), _summary(report), _collectives(report), _parameters(report))
     return "\n\n".join(text for lines in parts if (text := "\n".join(lines)))
 
@@ -33,13 +30,13 @@ def _rest(items: Sequence[object], shown: int, indent: str = "  ") -> list[str]:
     return [f"{indent}and {len(items) - shown:,} more"] if len(items) > shown else []
 
 
-def _findings(report: "Report") -> Iterator[str]:
+def _findings(report: Analysis) -> Iterator[str]:
     for finding in report.findings[:_MAX_FINDINGS]:
         yield f"{wording.place(finding.line)}: {wording.plain(finding.message)}"
     yield from _rest(report.findings, _MAX_FINDINGS, "")
 
 
-def _summary(report: "Report") -> Iterator[str]:
+def _summary(report: Analysis) -> Iterator[str]:
     yield wording.heading(report)
     rows = list(wording.figures(report).items())
     if report.timeline:
@@ -47,14 +44,14 @@ def _summary(report: "Report") -> Iterator[str]:
     yield from table(rows, "<<")
 
 
-def _curve(report: "Report") -> str:
+def _curve(report: Analysis) -> str:
     fullest = max(report.timeline, key=lambda event: event.bytes_in_use)
     heights = wording.memory_curve(report, fullest.stage, _CURVE_WIDTH)
     top = max(fullest.bytes_in_use, 1)
     return "".join(_LEVELS[round(height / top * (len(_LEVELS) - 1))] for height in heights)
 
 
-def _collectives(report: "Report") -> Iterator[str]:
+def _collectives(report: Analysis) -> Iterator[str]:
     causes = wording.collectives_by_cause(report)
     for cause, groups in causes[:_MAX_CAUSES]:
         yield cause
@@ -63,7 +60,7 @@ def _collectives(report: "Report") -> Iterator[str]:
     yield from _rest(causes, _MAX_CAUSES, "")
 
 
-def _parameters(report: "Report") -> Iterator[str]:
+def _parameters(report: Analysis) -> Iterator[str]:
     if groups := wording.like_parameters(report):
         yield "Parameters, with the bytes of each on a device"
     rows = []

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from plait import _C, mesh, runtime
-from plait.planning.hardware import Hardware
-from plait.planning.measuring import this_machine
-from plait.planning.rehearsal import Rehearsal
-from plait.planning.report import Report
-from plait.planning.reporting import make_report
-from plait.planning.snapshot import Snapshot
+from plait._hardware.description import Hardware
+from plait._hardware.measuring import this_machine
+from plait.explain.dry_run import DryRun
+from plait.explain.report import Report
+from plait.explain.reporting import make_report
+from plait.explain.snapshot import Snapshot
 
 
 def explain(
@@ -40,20 +40,20 @@ def explain(
     devices = runtime.global_runtime_device_count()
     snapshot = Snapshot()
     try:
-        with Rehearsal(snapshot.modules) as rehearsal:
+        with DryRun(snapshot.modules) as dry_run:
             held = torch.accelerator.memory_allocated()
             result = fn(*args, **kwargs)
-            rehearsal.finish()
+            dry_run.finish()
             del result
             dropped = {
                 leaf: old for leaf, old in snapshot.gradients.items() if old is not None and leaf.grad is not old
             }
     finally:
         snapshot.restore()
-    _name_other_parameters(rehearsal, snapshot)
+    _name_other_parameters(dry_run, snapshot)
     title = getattr(fn, "__name__", type(fn).__name__)
     report = make_report(
-        title, rehearsal, hardware, devices, mesh.known_meshes(), held - _unread_bytes(rehearsal, dropped)
+        title, dry_run, hardware, devices, mesh.known_meshes(), held - _unread_bytes(dry_run, dropped)
     )
     return dataclasses.replace(report, peak_bytes=max(report.peak_bytes, held))
 
@@ -63,9 +63,9 @@ def _own_hardware() -> Hardware:
     return this_machine(devices, has_gpus)
 
 
-def _unread_bytes(rehearsal: Rehearsal, gradients: dict[Tensor, Tensor]) -> int:
+def _unread_bytes(dry_run: DryRun, gradients: dict[Tensor, Tensor]) -> int:
     """A step that begins with `zero_grad` frees the last one's gradients, which are split like their parameters."""
-    leaves, read = rehearsal.placements(list(gradients), []), rehearsal.placements(list(gradients.values()), [])
+    leaves, read = dry_run.shardings_of(list(gradients), []), dry_run.shardings_of(list(gradients.values()), [])
     return sum(
         leaf["local_bytes"]
         for leaf, used in zip(leaves, read, strict=True)
@@ -73,14 +73,14 @@ def _unread_bytes(rehearsal: Rehearsal, gradients: dict[Tensor, Tensor]) -> int:
     )
 
 
-def _name_other_parameters(rehearsal: Rehearsal, snapshot: Snapshot) -> None:
+def _name_other_parameters(dry_run: DryRun, snapshot: Snapshot) -> None:
     """Those that the step reads without calling a module that has them."""
     others: list[Tensor] = [
-        t for t in snapshot.gradients if isinstance(t, nn.Parameter) and t not in rehearsal.parameters
+        t for t in snapshot.gradients if isinstance(t, nn.Parameter) and t not in dry_run.parameters
     ]
-    read = [t for t, found in zip(others, rehearsal.placements(others, []), strict=True) if found]
+    read = [t for t, found in zip(others, dry_run.shardings_of(others, []), strict=True) if found]
     owners = {t: module for module in snapshot.modules for t in vars(module).get("_parameters", {}).values()}
     for number, parameter in enumerate(read):
         if parameter in owners:
-            rehearsal.name_of(owners[parameter])
-        rehearsal.parameters.setdefault(parameter, f"parameter {number}")
+            dry_run.name_of(owners[parameter])
+        dry_run.parameters.setdefault(parameter, f"parameter {number}")

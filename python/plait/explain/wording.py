@@ -4,12 +4,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from rich import filesize
 
-if TYPE_CHECKING:
-    from plait.planning.report import Collective, Parameter, Report
+from plait.explain.records import Analysis, Collective, Parameter
 
 _T = TypeVar("_T")
 _MAX_CHARACTERS = 160
@@ -69,11 +68,11 @@ def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]
     return list(groups.values())
 
 
-def total(items: Iterable["Collective | Parameter"]) -> int:
+def total(items: Iterable[Collective | Parameter]) -> int:
     return sum(item.bytes for item in items)
 
 
-def collectives_by_cause(report: "Report") -> list[tuple[str, list[list["Collective"]]]]:
+def collectives_by_cause(report: Analysis) -> list[tuple[str, list[list[Collective]]]]:
     """A sentence for each cause, with its collectives in groups of like ones. The most bytes come first."""
     causes = []
     for same in sorted(grouped(report.collectives, _cause), key=total, reverse=True):
@@ -87,35 +86,35 @@ def collectives_by_cause(report: "Report") -> list[tuple[str, list[list["Collect
     return causes
 
 
-def _cause(collective: "Collective") -> Hashable:
+def _cause(collective: Collective) -> Hashable:
     return collective.kind, collective.axes, collective.line
 
 
-def collective_row(alike: list["Collective"]) -> list[str]:
+def collective_row(alike: list[Collective]) -> list[str]:
     first = alike[0]
     source = "partial" if "reduce" in first.kind else spec(first.source)
     change = f"{source} -> {spec(first.target)}"
     return [f"{len(alike):,} x", size(first.bytes), first.tensor, change, folded(each.module for each in alike)]
 
 
-def like_parameters(report: "Report") -> list[list["Parameter"]]:
+def like_parameters(report: Analysis) -> list[list[Parameter]]:
     groups = grouped(report.parameters, lambda each: (_INDEX.sub("*", each.name), each.shape, each.spec))
     return sorted(groups, key=total, reverse=True)
 
 
-def stages(alike: list["Parameter"]) -> str:
+def stages(alike: list[Parameter]) -> str:
     indices = sorted({each.stage for each in alike if each.stage is not None})
     if len(indices) > 1:
         return f"stages {indices[0]} to {indices[-1]}"
     return f"stage {indices[0]}" if indices else ""
 
 
-def heading(report: "Report") -> str:
+def heading(report: Analysis) -> str:
     meshes = "; ".join(mesh(each.axes) for each in report.meshes)
     return f"{brief(report.title)} on {counted(report.devices, 'device')}" + (f" ({meshes})" if meshes else "")
 
 
-def figures(report: "Report") -> dict[str, str]:
+def figures(report: Analysis) -> dict[str, str]:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.counts.most_common())
     return {
         "Peak memory a device": size(report.peak_bytes),
@@ -125,7 +124,7 @@ def figures(report: "Report") -> dict[str, str]:
     }
 
 
-def memory_curve(report: "Report", stage: int, points: int) -> list[int]:
+def memory_curve(report: Analysis, stage: int, points: int) -> list[int]:
     """The most that is in use in each of that many equal parts of the step."""
     heights = [0] * points
     scale = points / (report.estimated_seconds or 1)

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from plait import _C, _arguments, _placing
-from plait._hints import Hint, activations_in
+from plait import _C, _arguments
 from plait.mesh import Mesh, given_or_global
+from plait.parallel import placing
+from plait.parallel.hints import Hint, activations_in
 
 _NAME = "SpmdFullyShardedDataParallel"
 _CHILD = "module."
@@ -55,7 +56,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
             if value is not None and not callable(value):
                 raise TypeError(f"{_NAME}: {name} must be callable, but got {type(value).__name__}.")
         chosen = _chosen_by(auto_wrap_policy, module)
-        _placing.place(module, lambda: _C.shard_parameters(list(module.parameters()), mesh._engine))
+        placing.place(module, lambda: _C.shard_parameters(list(module.parameters()), mesh._engine))
         wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
         _wrap_children(module, chosen, lambda child: wrap(child, mesh=mesh, extra_data_axis=extra_data_axis), {})
         self.module = module

@@ -1,4 +1,4 @@
-"""Rehearses a warm step of the trainer on devices that are not there."""
+"""A dry run of a warm step of the trainer, on devices that are not there."""
 
 import copy
 import functools
@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 import plait
-from plait import _placing
+from plait.explain.dry_run import DryRun
 from plait.mesh import virtual_mesh
-from plait.planning.layouts import Sizes
-from plait.planning.rehearsal import Rehearsal
+from plait.parallel import placing
 from plait.trainer.config import Config, InputError, TrainSection
 from plait.trainer.model import build_model, place_model
+from plait.trainer.planner.meshes import Sizes
 from plait.trainer.step import make_optimizer, train_step
 from plait.trainer.tokenizer import ByteTokenizer
 
@@ -34,25 +34,25 @@ def _ids(rows: int, length: int) -> torch.Tensor:
     return torch.zeros(rows, length, dtype=torch.int64, device="cpu").to(plait.device())
 
 
-def rehearse_step(template: Any, sizes: Sizes, train: TrainSection, rows: list[int]) -> Rehearsal:
+def dry_run_of_step(template: Any, sizes: Sizes, train: TrainSection, rows: list[int]) -> DryRun:
     """`rows` has the size of each microbatch. The template stays on `meta`."""
     model, mesh = copy.deepcopy(template), virtual_mesh(sizes)
     tokens = plait.ShardingSpec(mesh, (("dp_replicate", "dp_shard"), "cp"))
     ids = [_ids(count, train.seq_len) for count in rows]
-    with Rehearsal(model.modules()) as rehearsal:
-        _placing.to_empty(model)  # a plan needs no initial values, and some initialisers read theirs
+    with DryRun(model.modules()) as dry_run:
+        placing.to_empty(model)  # a plan needs no initial values, and some initialisers read theirs
         place_model(model, mesh, pretrained=None)
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.detach().zero_()
         optimizer = make_optimizer(model)
         plait.prime_optimizer(optimizer)
-        rehearsal.leave_out_the_past()
+        dry_run.leave_out_the_past()
         batch = [{key: tokens.apply(part.clone()) for key in ("input_ids", "labels")} for part in ids]
         try:
             results = train_step(model, optimizer, batch, train, step=1)
-            rehearsal.finish()
+            dry_run.finish()
         except RuntimeError as error:
             reason = str(error).partition(" Leave that read out")[0].replace("plait.explain", "a plan")
             raise InputError(f"cannot record a step of this model: {reason}") from None
         del results
-    return rehearsal
+    return dry_run

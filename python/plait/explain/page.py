@@ -3,15 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from plait import _C
-from plait.planning import wording
-
-if TYPE_CHECKING:
-    from plait.planning.report import Event, MeshLayout, Parameter, Report
+from plait.explain import wording
+from plait.explain.records import Analysis, Event, MeshLayout, Parameter
 
 # These bound the page's size.
 _MAX_FINDINGS, _MAX_CAUSES, _MAX_ROWS, _MAX_PARAMETERS, _MAX_STAGES, _MAX_MESHES = 20, 30, 20, 24, 8, 4
@@ -51,7 +48,7 @@ def _node(tag: str, *children: "Element | str", **attributes: object) -> Element
     return node
 
 
-def render(report: "Report") -> str:
+def render(report: Analysis) -> str:
     head = _node(
         "head",
         _node("meta", charset="utf-8"),
@@ -83,7 +80,7 @@ def _rest(items: Sequence[object], shown: int) -> list[Element]:
     return [_node("p", f"and {len(items) - shown:,} more, which the JSON has")] if len(items) > shown else []
 
 
-def _findings(report: "Report") -> Iterator[Element]:
+def _findings(report: Analysis) -> Iterator[Element]:
     for finding in report.findings[:_MAX_FINDINGS]:
         line, message = _node("code", wording.place(finding.line)), _node("div", wording.plain(finding.message))
         yield _node("div", line, message, class_="finding")
@@ -95,7 +92,7 @@ def _ends(count: int, most: int) -> list[int | None]:
     return [*range(count)] if count <= most else [*range(most - 2), None, count - 1]
 
 
-def _charts(report: "Report") -> Iterator[Element]:
+def _charts(report: Analysis) -> Iterator[Element]:
     if not report.timeline:
         return
     peak = max(report.timeline, key=lambda event: event.bytes_in_use)
@@ -119,7 +116,7 @@ def _legend(colours: dict[str, str]) -> Element:
     return _node("div", *keys, class_="row")
 
 
-def _chart(report: "Report", height: int, parts: Iterable[Element], label: str) -> Element:
+def _chart(report: Analysis, height: int, parts: Iterable[Element], label: str) -> Element:
     axis = []
     for share in (0, 0.25, 0.5, 0.75, 1):
         x, text = _LEFT + share * _WIDTH, wording.duration(share * report.estimated_seconds) if share else "0"
@@ -131,7 +128,7 @@ def _chart(report: "Report", height: int, parts: Iterable[Element], label: str) 
     return _node("svg", *axis, *parts, viewBox=box, class_="wide", role="img", aria_label=label)
 
 
-def _memory(report: "Report", stages: list[int], peak: "Event") -> Element:
+def _memory(report: Analysis, stages: list[int], peak: Event) -> Element:
     def y(count: float) -> float:
         return _CURVE_HEIGHT - count / max(peak.bytes_in_use, 1) * (_CURVE_HEIGHT - 18)
 
@@ -156,12 +153,12 @@ def _memory(report: "Report", stages: list[int], peak: "Event") -> Element:
     return _chart(report, _CURVE_HEIGHT, parts, "Memory over the step")
 
 
-def _about(event: "Event") -> str:
+def _about(event: Event) -> str:
     module = f" in {wording.brief(event.module)}" if event.module else ""
     return f"{wording.brief(event.name)}{module} at {wording.place(event.line)}"
 
 
-def _timeline(report: "Report", stages: list[int]) -> Element:
+def _timeline(report: Analysis, stages: list[int]) -> Element:
     parts = []
     lanes = list(itertools.product(stages, (False, True)))
     scale, slots = _WIDTH / report.estimated_seconds, min(_MAX_BARS // len(lanes), _WIDTH)
@@ -208,7 +205,7 @@ def _drawn(shape: Sequence[int]) -> tuple[int, int]:
     return first, second
 
 
-def _mesh(mesh: "MeshLayout") -> Element:
+def _mesh(mesh: MeshLayout) -> Element:
     axes = [("", 1), ("", 1), *((name, size) for name, size in mesh.axes.items() if size > 1)]
     shape = [size for _, size in axes]
     drawn = _drawn(shape)
@@ -220,7 +217,7 @@ def _mesh(mesh: "MeshLayout") -> Element:
     return _node("figure", _grid(shape, mesh.device_ids, *drawn), caption)
 
 
-def _tiles(alike: list["Parameter"], devices: int) -> Element:
+def _tiles(alike: list[Parameter], devices: int) -> Element:
     first = alike[0]
     grid = _C.parse_hlo(first.sharding.encode())
     shape = [1] * (2 - len(grid.tiles)) + grid.tiles
@@ -232,7 +229,7 @@ def _tiles(alike: list["Parameter"], devices: int) -> Element:
     )
 
 
-def _layouts(report: "Report") -> Iterator[Element]:
+def _layouts(report: Analysis) -> Iterator[Element]:
     groups = wording.like_parameters(report)
     figures = [_mesh(mesh) for mesh in report.meshes[:_MAX_MESHES]]
     figures += [_tiles(alike, report.devices) for alike in groups[:_MAX_PARAMETERS]]
@@ -242,7 +239,7 @@ def _layouts(report: "Report") -> Iterator[Element]:
     yield from _rest(groups, _MAX_PARAMETERS)
 
 
-def _collectives(report: "Report") -> Iterator[Element]:
+def _collectives(report: Analysis) -> Iterator[Element]:
     if causes := wording.collectives_by_cause(report):
         yield _node("h2", "Collectives")
     for cause, groups in causes[:_MAX_CAUSES]:

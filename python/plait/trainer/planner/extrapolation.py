@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from plait._layers import stage_numbers
+from plait.parallel.layers import stage_numbers
 
 
 class _Phase(NamedTuple):

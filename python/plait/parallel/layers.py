@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from plait._hints import Hint, Role, activations_in
 from plait._nested import tensors_in
+from plait.integrations.markers import Role
+from plait.parallel.hints import Hint, activations_in
 
 
 def _has_parameters(module: nn.Module) -> bool:

@@ -1,0 +1,1 @@
+"""Hardware as the cost model sees it: presets, and this machine."""

@@ -1,0 +1,1 @@
+"""Sharding a whole model: `parallelize`, and the FSDP wrapper."""

@@ -1,1 +1,0 @@
-"""Seeing a step's plan before it runs, and choosing one."""

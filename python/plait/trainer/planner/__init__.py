@@ -1,0 +1,1 @@
+"""`plait plan`: ranks the meshes for a training run, without the cluster."""

@@ -1,0 +1,52 @@
+"""The shape of the Python package."""
+
+import ast
+import graphlib
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+import plait
+from support import run_script
+
+ROOT = Path(plait.__file__).parent
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
+
+
+def imports_of(path):
+    """Wherever they stand: also in functions, and under TYPE_CHECKING."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in MODULES or name == "plait._C" else node.module
+
+
+@pytest.mark.parametrize("depth", [None, 2], ids=["modules", "packages"])
+def test_there_is_no_circle_of_imports(depth):
+    def unit(name):
+        return ".".join(name.split(".")[:depth])
+
+    graph = defaultdict(set)
+    for name, path in MODULES.items():
+        graph[unit(name)] |= {unit(each) for each in imports_of(path) if each in MODULES} - {unit(name)}
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("plait.runtime") < order.index("plait") < order.index("plait.cli")
+
+
+def test_no_module_takes_the_place_of_a_public_name():
+    result = run_script(f"""
+        import importlib, inspect
+        import plait.explain.report
+        for name in {sorted(MODULES.keys() - {"plait.__main__"})}:
+            importlib.import_module(name)
+        from plait import explain
+        print(inspect.isfunction(explain), [name for name in plait.__all__ if not callable(getattr(plait, name))])
+    """)
+    assert result.stdout == "True []\n", result.stderr
