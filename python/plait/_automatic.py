@@ -1,21 +1,19 @@
 """Tells the engine what `use_spmd(auto=True)` is to choose for."""
 
 import dataclasses
-import math
 
 import torch
 
 from plait import _C
-from plait._hardware.description import CORE, PRESETS, USABLE_MEMORY, cluster_of
+from plait._hardware.description import cluster_of
+from plait._hardware.machine import memory_of_a_device, typical_machine
 
 _memory_cap: int | None = None
 _mesh: _C.Mesh | None = None
 
 
 def _default_cap() -> int:
-    sharing = math.ceil(_C.devices_per_host() / (torch.cuda.device_count() if _C.local_gpus() else 1))
-    own = int(USABLE_MEMORY * torch.accelerator.get_memory_info()[1] / sharing)
-    return min(map(int, _C.share_text("agreeing on the memory cap", str(own))))
+    return min(map(int, _C.share_text("agreeing on the memory cap", str(memory_of_a_device()))))
 
 
 def turn_on(memory_cap: int | None) -> None:
@@ -40,10 +38,5 @@ def use_mesh(mesh: _C.Mesh | None) -> None:
     if _memory_cap is None:
         return
     count = _C.device_count()
-    # Only the ratios of the rates matter. They are not measured, so that every process and run chooses alike.
-    # GPUs in other processes of the host are as near as those in this one, but CPU devices are not.
-    kind, near = (
-        (PRESETS["h100"], _C.devices_per_host()) if _C.local_gpus() else (CORE, count // _C.process_count())
-    )
-    hardware = dataclasses.replace(kind, memory_bytes=_memory_cap, devices_per_host=near)
+    hardware = dataclasses.replace(typical_machine(), memory_bytes=_memory_cap)  # only its rates' ratios matter
     _C.choose_shardings(mesh or _C.Mesh.of_sizes([("all", count)], count), cluster_of(hardware, count))

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -50,3 +51,8 @@ def test_no_module_takes_the_place_of_a_public_name():
         print(inspect.isfunction(explain), [name for name in plait.__all__ if not callable(getattr(plait, name))])
     """)
     assert result.stdout == "True []\n", result.stderr
+
+
+def test_one_module_asks_whether_the_devices_are_gpus():
+    asking = {name for name, path in MODULES.items() if re.search(r"local_gpus|torch\.cuda\.\w", path.read_text())}
+    assert asking == {"plait._hardware.machine", "plait._processes"}

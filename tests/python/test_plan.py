@@ -2,12 +2,16 @@ import contextlib
 import io
 import json
 import math
+import os
 import tomllib
+import types
 
 import pytest
+import torch
 from transformers import GPT2Model, LlamaConfig
 
 import plait
+from plait._hardware.machine import this_machine
 from plait.cli import main
 from plait.trainer.config import MeshSection, load_config
 from plait.trainer.planner.forecast import Forecaster
@@ -196,3 +200,18 @@ def test_bad_input_is_named(config, tmp_path, options, cluster, message):
     status, output, errors = run("plan", config, *options.split())
     assert (status, output) == (2, "")
     assert message in errors
+
+
+def hardware_before_the_runtime_starts(platform):
+    os.environ["PLAIT_PLATFORM"] = platform
+    torch.cuda.is_available, torch.cuda.get_device_name = lambda: True, lambda: "NVIDIA A100-SXM4-40GB"
+    torch.cuda.get_device_properties = lambda: types.SimpleNamespace(total_memory=1000)
+    hardware = this_machine(2)
+    return hardware.name, hardware.has_gpus
+
+
+@pytest.mark.parametrize(
+    ("platform", "expected"), [("", ("this machine, taken for a100-40gb", True)), ("cpu", ("this machine", False))]
+)
+def test_the_default_hardware_is_what_training_would_use(platform, expected):
+    assert in_new_process(None, hardware_before_the_runtime_starts, platform) == expected

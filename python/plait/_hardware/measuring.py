@@ -1,4 +1,4 @@
-"""Describes the machine that this process runs on."""
+"""Measures this machine's processor and memory."""
 
 import dataclasses
 import functools
@@ -10,15 +10,13 @@ from collections.abc import Callable
 import torch
 
 from plait import _C
-from plait._hardware.description import CORE, PRESETS, USABLE_MEMORY, Hardware
+from plait._hardware.description import CORE, Hardware
 
 _SECONDS_EACH = 0.06
 
 
-def this_machine(devices: int, has_gpus: bool) -> Hardware:
-    """That many CPU devices share the cores and the memory. GPUs are taken for the preset of their name."""
-    if has_gpus:
-        return _own_gpus()
+def measure_cpus(devices: int) -> Hardware:
+    """That many devices share the cores and the memory."""
     half_flops, memory_bandwidth, copy_rate, latency = _measure()
     devices_a_core = max(devices / torch.get_num_threads(), 1)
     latency *= devices_a_core
@@ -34,16 +32,6 @@ def this_machine(devices: int, has_gpus: bool) -> Hardware:
         kernel_latency=latency,
         link_latency=latency,
     )
-
-
-def _own_gpus() -> Hardware:
-    card = torch.cuda.get_device_name().lower() if torch.cuda.is_available() else ""
-    names = [name for name in PRESETS if all(part in card for part in name.split("-"))]
-    preset = PRESETS[max(names, key=len, default="a100")]
-    if not card:
-        return preset
-    memory = int(USABLE_MEMORY * torch.cuda.get_device_properties().total_memory)
-    return dataclasses.replace(preset, name=f"this machine, taken for {preset.name}", memory_bytes=memory)
 
 
 def _memory_bytes() -> int:

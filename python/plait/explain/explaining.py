@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait import _C, mesh, runtime
+from plait import mesh, runtime
 from plait._hardware.description import Hardware
-from plait._hardware.measuring import this_machine
+from plait._hardware.machine import this_machine
 from plait.explain.dry_run import DryRun
 from plait.explain.report import Report
 from plait.explain.reporting import make_report
@@ -35,8 +35,10 @@ def explain(
         raise TypeError(f"explain: fn must be callable, but got {type(fn).__name__}. Write explain(step, batch).")
     if not isinstance(hardware, Hardware | str | os.PathLike | None):
         raise TypeError(f"explain: hardware must be a Hardware, a preset's name or a file, but got {hardware!r}.")
-    if not isinstance(hardware, Hardware):
-        hardware = _own_hardware() if hardware is None else Hardware.load(hardware)
+    if hardware is None:
+        hardware = this_machine(runtime.addressable_runtime_device_count())
+    elif not isinstance(hardware, Hardware):
+        hardware = Hardware.load(hardware)
     devices = runtime.global_runtime_device_count()
     snapshot = Snapshot()
     try:
@@ -56,11 +58,6 @@ def explain(
         title, dry_run, hardware, devices, mesh.known_meshes(), held - _unread_bytes(dry_run, dropped)
     )
     return dataclasses.replace(report, peak_bytes=max(report.peak_bytes, held))
-
-
-def _own_hardware() -> Hardware:
-    devices, has_gpus = runtime.addressable_runtime_device_count(), bool(_C.local_gpus())
-    return this_machine(devices, has_gpus)
 
 
 def _unread_bytes(dry_run: DryRun, gradients: dict[Tensor, Tensor]) -> int:

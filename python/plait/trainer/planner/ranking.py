@@ -8,12 +8,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from rich.console import Console
 from rich.progress import track
 
 from plait._hardware.description import Hardware
-from plait._hardware.measuring import this_machine
+from plait._hardware.machine import this_machine
 from plait.explain import terminal, wording
 from plait.trainer.config import Config, InputError, MeshSection, TrainSection
 from plait.trainer.planner.forecast import Forecast, Forecaster
@@ -88,7 +87,7 @@ def plan(config: Config, options: Options) -> bool:
 
 def _hardware(source: str | None, devices: int) -> Hardware:
     if source is None:
-        return this_machine(devices, torch.cuda.is_available() and os.environ.get("PLAIT_PLATFORM") != "cpu")
+        return this_machine(devices)
     try:
         return Hardware.load(source)
     except ValueError as error:
