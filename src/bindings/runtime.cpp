@@ -80,6 +80,7 @@ void bind_runtime(py::module_& module) {
   module.def("device_count", released(global_runtime_device_count));
   module.def("sync", released<void, bool>(plait::sync));
   module.def("metrics", released(metrics_as_tuple));
+  module.def("peak_bytes", released(+[] { return Engine::get().runtime().metrics().peak_bytes; }));
   module.def("reset_metrics", released(reset_metrics));
   module.def("default_generator", [] { return default_generator(); });
 }

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import io
+import itertools
 import json
 import math
 import os
@@ -24,7 +25,7 @@ from plait.trainer import folder as output_folder
 from plait.trainer import loop
 from plait.trainer.config import InputError, MeshSection, TrainSection
 from plait.trainer.devices import axis_sizes, microbatch_count
-from plait.trainer.step import accumulate, learning_rate
+from plait.trainer.step import accumulate, learning_rate, train_step
 from support import in_new_process, put
 
 CONFIG = """
@@ -136,7 +137,6 @@ def test_pipelines_give_the_losses_of_one_device(config, one_device, axes):
 
 def interrupted(config, number, step, *options):
     """The process sends itself the signal in the middle of that step."""
-    train_step = loop.train_step
 
     def signalling(*arguments):
         if arguments[-1] == step:
@@ -174,7 +174,7 @@ def test_a_killed_run_resumes_on_another_mesh_with_its_dropout_and_its_data(conf
     with pytest.raises(BrokenProcessPool):
         in_new_process(None, interrupted, config, signal.SIGKILL, 8, *options, "--mesh.tp=2")
     run = config.parent / "run"
-    assert len(losses(run, 7)) == 7
+    assert len(losses(run, 6)) == 6  # step 7 would have been read once step 8 was launched
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 8, "lo')
     assert "Resuming after step 5" in train(config, *options, FOUR)
@@ -279,6 +279,58 @@ def test_numbers_that_are_not_finite_stop_the_run_without_saving(config, finishe
     assert (status, message in output, "lower train.lr" in output) == (2, True, True), output
     assert contents(finished / "checkpoints") | contents(finished / "model") == before
     assert all(map(math.isfinite, losses(finished, 21)))
+
+
+@pytest.mark.parametrize(("lr", "error"), [(1e30, None), (1e-3, IndexError)])
+def test_a_step_that_fails_does_not_hide_the_step_before_it(config, monkeypatch, lr, error):
+    def failing(*arguments):
+        if arguments[-1] == 3:
+            raise IndexError("a router chose no expert")
+        return train_step(*arguments)
+
+    monkeypatch.setattr(loop, "train_step", failing)
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        status, output = command(config, FOUR, f"--train.lr={lr}")
+        assert (status, "at step 2 the" in output) == (2, True), output
+    assert all(map(math.isfinite, losses(config.parent / "run", 2 if error else 1)))
+    assert not list(config.parent.glob("run/checkpoints/*"))
+
+
+def check_that_python_stays_a_step_ahead(config, *options):
+    """A read waits for its own program only. Any other read would launch one, so the programs are counted too."""
+    events, results, executions = [], {}, []
+    item, sync, counts = torch.Tensor.item, plait._C.sync, plait._C.metrics
+
+    def recording(*arguments):
+        events.append(f"record {arguments[-1]}")
+        results[arguments[-1]] = train_step(*arguments)
+        return results[arguments[-1]]
+
+    def reading(tensor):
+        events.extend(f"read {step}" for step, (loss, _) in results.items() if loss is tensor)
+        return item(tensor)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "train_step", recording)
+        patch.setattr(torch.Tensor, "item", reading)
+        patch.setattr(plait._C, "sync", lambda wait: events.append("wait" if wait else "launch") or sync(wait))
+        patch.setattr(plait._C, "metrics", lambda: events.append("wait") or counts())
+        for steps in (2, 4):
+            plait.reset_metrics()
+            train(Path(config), f"--train.steps={steps}", f"--output.dir={steps}", *options)
+            executions.append(plait.metrics()["executions"])
+    warm = [event for event, _ in itertools.groupby(events[events.index("record 3") : events.index("read 4")])]
+    assert warm == ["record 3", "launch", "read 2", "launch", "record 4", "launch", "read 3"]
+    assert executions[1] - executions[0] == 2
+
+
+def test_python_records_a_step_while_the_devices_run_the_one_before(config):
+    gpt2 = with_model(config, model_type="gpt2", n_layer=1, n_embd=32, n_head=2, pad_token_id=0)
+    check_that_python_stays_a_step_ahead(gpt2, FOUR)
+
+
+def test_several_processes_also_record_ahead_of_their_devices(config):
+    run_job(check_that_python_stays_a_step_ahead, 2, 1, config, "--mesh.pp=2")
 
 
 def test_bfloat16_computes_in_it_and_keeps_float32_weights(config, one_device):

@@ -1,8 +1,11 @@
 """Makes transformers and its Trainer work on the device."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
@@ -60,3 +63,19 @@ def _refuse_to_move_the_model(module: ModuleType) -> None:
         original(self, model, args, *rest, **options)
 
     module.Trainer.__init__ = checked
+
+
+@contextlib.contextmanager
+def plain_rows() -> Iterator[None]:
+    """Within it, models take each row for one sequence that needs no mask, and do not read the batch to check.
+
+    A read in the middle of a step waits for the step before. transformers skips these two only while it is being
+    traced, and then builds a full mask. Given an `attention_mask`, it reads that instead.
+    """
+    with (
+        mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda *_: None, create=True),
+        mock.patch(
+            "transformers.PreTrainedModel.warn_if_padding_and_no_attention_mask", lambda *_: None, create=True
+        ),
+    ):
+        yield

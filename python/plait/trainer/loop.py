@@ -1,16 +1,15 @@
-"""The training loop. It uses nothing that a user's own script could not."""
+"""The training loop."""
 
 import contextlib
-import math
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 
 import plait
+from plait.integrations import hugging_face
 from plait.trainer import data, devices, folder, report
-from plait.trainer.config import Config, InputError
+from plait.trainer.config import Config
 from plait.trainer.exporting import export
 from plait.trainer.history import History, check_tensorboard
 from plait.trainer.model import build_model, check_tokens, place_model
@@ -19,7 +18,8 @@ from plait.trainer.records import check_files
 from plait.trainer.resuming import Checkpoints
 from plait.trainer.rows import prepare_rows, remove_other_rows
 from plait.trainer.sampling import sample
-from plait.trainer.step import evaluate, learning_rate, make_optimizer, train_step, trial_gradient_norm
+from plait.trainer.step import evaluate, make_optimizer, train_step, trial_gradient_norm
+from plait.trainer.step_log import StepLog, require_finite
 from plait.trainer.stopping import in_any_process, stop_requests
 from plait.trainer.tokenizer import load_tokenizer
 
@@ -65,7 +65,7 @@ class _Run:
 
     def finish(self) -> bool:
         self._introduce()
-        with stop_requests() as should_stop:
+        with stop_requests() as should_stop, hugging_face.plain_rows():
             if self.done == self.train.steps:
                 self._export()  # the run may have been killed between its last checkpoint and this
             else:
@@ -117,34 +117,39 @@ class _Run:
     def _train(self, should_stop: Callable[[], bool]) -> None:
         train, before = self.train, {}
         if self.validation and not self.done:
-            before["initial_validation_loss"] = loss = self._validate()
+            before["initial_validation_loss"] = loss = require_finite(0, "validation loss", self._validate())
             report.say(f"Validation loss before training: {loss:.4f}")
-        batches = data.training_batches(
-            self.rows, train, self.microbatches, self.rows_used, train.steps - self.done
-        )
         with report.progress(self.done, train.steps) as show:
-            start = time.perf_counter()
-            for step, batch in enumerate(self._on_device(batches), start=self.done + 1):
-                step_loss, norm = train_step(self.model, self.optimizer, batch, train, step)
-                values = {"loss": step_loss.item(), "lr": learning_rate(train, step), "grad_norm": norm.item()}
-                values["peak_bytes"] = plait.metrics()["peak_bytes"]
-                values["tokens_per_second"] = round(
-                    train.batch_size * train.seq_len / (time.perf_counter() - start)
-                )
-                self.done, self.rows_used = step, self.rows_used + train.batch_size
-                self._require_finite("loss", values["loss"])
-                self._require_finite("gradient norm", values["grad_norm"])
-                if self.validation and self._is_due(train.validate_every):
-                    values["validation_loss"] = self._validate()
+
+            def write(step: int, values: dict[str, float]) -> None:
                 if self.history:
                     self.history.add(step, values | before if step == 1 else values)
                 show(step, values)
-                stops = should_stop()
-                if stops or self._is_due(self.config.output.save_every):
+
+            log = StepLog(train, write)
+            with log.catching_up_on_failure():
+                self._run_steps(log, should_stop)
+
+    def _run_steps(self, log: StepLog, should_stop: Callable[[], bool]) -> None:
+        train = self.train
+        batches = data.training_batches(
+            self.rows, train, self.microbatches, self.rows_used, train.steps - self.done
+        )
+        for step, batch in enumerate(self._on_device(batches), start=self.done + 1):
+            loss, norm = train_step(self.model, self.optimizer, batch, train, step)
+            plait.sync()
+            log.add(step, loss, norm)
+            self.done, self.rows_used = step, self.rows_used + train.batch_size
+            stops = should_stop()
+            validates = self.validation is not None and self._is_due(train.validate_every)
+            saves = stops or self._is_due(self.config.output.save_every)
+            if validates or saves:
+                log.write_oldest(self._validate if validates else None)
+                if saves:
                     self._save(batch)
-                if stops:
-                    return
-                start = time.perf_counter()
+                log.restart_clock()
+            if stops:
+                return
 
     def _on_device(self, batches: Iterable[data.Batch]) -> Iterable[data.Batch]:
         tokens = plait.ShardingSpec(self.mesh["dp", "cp"], ("dp", "cp"))
@@ -158,20 +163,12 @@ class _Run:
     def _validate(self) -> float:
         assert self.validation
         batches = data.validation_batches(self.validation, self.train, self.microbatches)
-        loss = evaluate(self.model, self._on_device(batches), self.train.dtype)
-        self._require_finite("validation loss", loss)
-        return loss
-
-    def _require_finite(self, name: str, value: float) -> None:
-        if not math.isfinite(value):
-            raise InputError(
-                f"at step {self.done} the {name} is {value}, so the run stops without saving. Try a lower train.lr."
-            )
+        return evaluate(self.model, self._on_device(batches), self.train.dtype)
 
     def _save(self, batch: data.Batch) -> None:
         # A step's numbers are those of the weights before it, and say nothing of those that would be saved.
         norm = trial_gradient_norm(self.model, batch[:1], self.train.dtype)
-        self._require_finite("gradient norm of the new weights", norm)
+        require_finite(self.done, "gradient norm of the new weights", norm)
         if self.history:
             self.history.make_durable()
         self.checkpoints.save(self.done, self.optimizer, self.rows_used)

@@ -4,18 +4,12 @@ import contextlib
 import signal
 from collections.abc import Callable, Iterator
 
-import torch
-
-import plait
+from plait import _C
 
 
 def in_any_process(flag: bool) -> bool:
-    """Every process must call this, and it waits for them all."""
-    if plait.process_count() == 1:
-        return flag
-    shards = [torch.tensor([int(flag)])] * plait.addressable_runtime_device_count()
-    flags = plait.from_local_shards(shards, plait.get_1d_mesh(), (0,), [plait.global_runtime_device_count()])
-    return bool(flags.sum().item())
+    """Every process must call this. It waits for them all to get here, but not for their devices."""
+    return "yes" in _C.share_text("agreeing on whether to stop", "yes" if flag else "no")
 
 
 @contextlib.contextmanager

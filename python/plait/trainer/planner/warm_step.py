@@ -8,6 +8,7 @@ import torch
 
 import plait
 from plait.explain.dry_run import DryRun
+from plait.integrations import hugging_face
 from plait.mesh import virtual_mesh
 from plait.parallel import placing
 from plait.trainer.config import Config, InputError, TrainSection
@@ -23,9 +24,7 @@ class _NoTokenizer(ByteTokenizer):
 
 def empty_model(config: Config) -> Any:
     """On `meta`. Of a pretrained model it reads only the configuration."""
-    model = build_model(config, _NoTokenizer())
-    vars(model.config)["pad_token_id"] = None  # or some models would read the batch, only to warn of padding
-    return model
+    return build_model(config, _NoTokenizer())
 
 
 @functools.lru_cache(8)
@@ -39,7 +38,7 @@ def dry_run_of_step(template: Any, sizes: Sizes, train: TrainSection, rows: list
     model, mesh = copy.deepcopy(template), virtual_mesh(sizes)
     tokens = plait.ShardingSpec(mesh, (("dp_replicate", "dp_shard"), "cp"))
     ids = [_ids(count, train.seq_len) for count in rows]
-    with DryRun(model.modules()) as dry_run:
+    with DryRun(model.modules()) as dry_run, hugging_face.plain_rows():
         placing.to_empty(model)  # a plan needs no initial values, and some initialisers read theirs
         place_model(model, mesh, pretrained=None)
         for tensor in (*model.parameters(), *model.buffers()):
