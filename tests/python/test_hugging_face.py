@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import plait
+from plait.integrations import hugging_face
 from support import llama, run_script
 
 
@@ -44,3 +45,26 @@ def test_hub_kernels_still_refuse_other_devices():
 
     with pytest.raises(ValueError, match="Unsupported device type 'abacus'"):
         kernels.kernelize(torch.nn.ReLU(), mode=kernels.Mode.TRAINING, device="abacus")
+
+
+def test_the_trainer_takes_several_gpus_for_one_device(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    model, rows = plait.parallelize(llama(1), plait.make_mesh(fsdp=4)), []
+    model.register_forward_pre_hook(lambda _, args, inputs: rows.append(len(inputs["labels"])), with_kwargs=True)
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(128, (16, 8))]
+    arguments = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=4, max_steps=2, report_to=[])
+    trainer = transformers.Trainer(model, arguments, train_dataset=data)
+    trainer.train()
+    assert (arguments.n_gpu, rows, trainer.model_wrapped) == (1, [4, 4], model)
+    assert transformers.TrainingArguments(tmp_path, use_cpu=True).n_gpu == 0
+
+
+def test_plain_rows_are_not_read_and_give_the_same_loss():
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32, pad_token_id=0, use_cache=False)
+    model, ids = transformers.GPT2LMHeadModel(config).eval().to("plait"), torch.randint(32, (2, 8)).to("plait")
+    with hugging_face.plain_rows():
+        loss = model(ids, labels=ids).loss
+    assert plait.metrics()["executions"] == 0
+    checked = model(ids, labels=ids).loss
+    assert plait.metrics()["executions"] > 0
+    assert loss.item() == checked.item()

@@ -40,15 +40,23 @@ def _accept_the_device_for_hub_kernels(module: Any) -> None:
 
 def _choose_the_device(module: ModuleType) -> None:
     """Accelerate finds plait as PyTorch's accelerator, but `TrainingArguments` knows only a fixed list, and has no
-    setting for the device."""
+    setting for the device. It also counts the visible GPUs, for `Trainer` to multiply the batch by and to wrap the
+    model in `DataParallel`, but those GPUs are one device here."""
     arguments = module.TrainingArguments
-    own_device = arguments.device.fget
+    own_device, own_count = arguments.device.fget, arguments.n_gpu.fget
+
+    def on_plait(self: Any) -> bool:
+        return self.distributed_state is not None and self.distributed_state.device.type == "plait"
 
     def device(self: Any) -> Any:
-        chosen, state = own_device(self), self.distributed_state
-        return state.device if state is not None and state.device.type == "plait" else chosen
+        chosen = own_device(self)  # this sets up distributed_state
+        return self.distributed_state.device if on_plait(self) else chosen
 
-    arguments.device = property(device)
+    def n_gpu(self: Any) -> Any:
+        count = own_count(self)
+        return 1 if on_plait(self) else count
+
+    arguments.device, arguments.n_gpu = property(device), property(n_gpu)
 
 
 def _refuse_to_move_the_model(module: ModuleType) -> None:
