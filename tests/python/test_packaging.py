@@ -39,7 +39,7 @@ def test_the_cpp_in_the_docs_is_quoted_from_code_that_the_tests_run(page):
     def words(text):
         return " ".join(text.split())
 
-    folders = ("examples/cpp", "tests/cpp/api", "src/compiler/rules")
+    folders = ("examples/cpp", "tests/cpp/api", "src/compiler/ops")
     code = [words(file.read_text()) for folder in folders for file in (ROOT / folder).iterdir() if file.is_file()]
     blocks = re.findall(r"```(?:cpp|cmake)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
