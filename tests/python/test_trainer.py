@@ -167,6 +167,19 @@ def test_several_processes_train_as_one_and_agree_on_where_to_stop(config, one_d
     assert ours(ids, labels=ids).loss.item() == pytest.approx(theirs(ids, labels=ids).loss.item(), rel=1e-4)
 
 
+def train_on_two_processes(config, axis):
+    assert ("has done its 20 steps" in train(Path(config), f"--mesh.{axis}=2")) == (os.environ["RANK"] == "0")
+
+
+@pytest.mark.parametrize("axis", ["dp_shard", "pp"])
+def test_several_processes_export_a_finished_run_again(config, finished, axis):
+    weights = finished / "model" / "model.safetensors"
+    before = weights.read_bytes()
+    weights.unlink()
+    run_job(train_on_two_processes, 2, 0, config, axis)
+    assert weights.read_bytes() == before
+
+
 def test_a_killed_run_resumes_on_another_mesh_with_its_dropout_and_its_data(config):
     options = ["--model.config.attention_dropout=0.3", "--train.warmup_steps=7", "--train.steps=14"]
     train(config, *options, FOUR, "--output.dir=unbroken")
