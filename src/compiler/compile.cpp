@@ -3,9 +3,11 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "compiler/lower/fuse.h"
-#include "compiler/lower/overlap.h"
+#include "compiler/lower/checks.h"
+#include "compiler/lower/fusion/fuse.h"
 #include "compiler/lower/pipeline.h"
+#include "compiler/lower/ragged_matmuls.h"
+#include "compiler/lower/schedule.h"
 #include "compiler/lower/shared_work.h"
 #include "compiler/spmd/decompose.h"
 #include "compiler/spmd/partition.h"
@@ -23,11 +25,6 @@ Graph checked(const char* stage, Graph graph) {
 
 }  // namespace
 
-// A message between processes costs about as much as sending 2 MiB. Within one it costs nothing.
-Target Target::of(int64_t devices_per_process, bool several_processes, bool has_gpus) {
-  return {several_processes ? 2 << 20 : 0, !has_gpus, joined({{1, has_gpus ? 1 : devices_per_process}})};
-}
-
 Graph distribute(Graph graph) {
   graph = simplify(checked("recorded", std::move(graph)));
   ShardingAssignment assignment = propagate(graph);
@@ -41,10 +38,12 @@ Graph distribute(Graph graph) {
   return checked("pipelined", interleave_microbatches(place_on_stages(program, graph)));
 }
 
-Graph finish(Graph program, const Target& target) {
-  program = delay_reductions(std::move(program), target.bucket_bytes);
-  if (target.fuses) program = fuse(std::move(program));
-  return checked("optimised", share_replicated_matmuls(std::move(program), target.shared_memory));
+Schedule lower(Graph program, const Target& target) {
+  program = fuse(insert_checks(std::move(program)), target.platform());
+  program = split_ragged_matmuls(std::move(program), target.platform().matmul_unit);
+  Schedule made = schedule(share_replicated_matmuls(std::move(program), target.shared_memory), target);
+  made.graph = checked("optimised", std::move(made.graph));
+  return made;
 }
 
 }  // namespace plait

@@ -13,6 +13,11 @@ void append_key(Key& key, const Constraint& constraint) {
   key.push_back(constraint.open ? 1 : 0);
 }
 
+Node node_for(const Node& original, CallPtr call, std::vector<ValueId> operands, std::vector<ValueId> results) {
+  return {std::move(call), std::move(operands), std::move(results), 0,
+          original.origin, original.location,   original.scope};
+}
+
 ValueId Graph::add_value(Value value) {
   values.push_back(std::move(value));
   return static_cast<ValueId>(values.size()) - 1;
@@ -21,7 +26,7 @@ ValueId Graph::add_value(Value value) {
 ValueId Graph::add_input(Value value) { return inputs.emplace_back(add_value(std::move(value))); }
 
 bool is_view(const Node& node) {
-  if (node.is(ops::kReshard)) return std::get<std::string>(node.call->find("kind")->value) == ops::kNoCollective;
+  if (node.is(ops::kReshard)) return collective_of(node)->kind == Collective::Kind::none;
   return std::ranges::any_of(std::array{ops::kReshape, ops::kPermute, ops::kExpand, ops::kSlice, ops::kStrided,
                                         ops::kToPerDevice, ops::kFromPerDevice},
                              [&](const char* op) { return node.is(op); });

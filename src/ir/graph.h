@@ -7,6 +7,7 @@
 
 #include "ir/call.h"
 #include "ir/location.h"
+#include "ir/scope.h"
 
 namespace plait {
 
@@ -49,6 +50,7 @@ struct Node {
   // The recorded op that this node stands for or serves, by its place in the graph as recorded.
   int origin = -1;
   Location location = Location::unknown;
+  Scope scope{};
 
   // Filled in by the partitioner: the op can refuse its data; it runs on gathered operands for want of a rule;
   // it turns a parameter into its next value.
@@ -58,6 +60,10 @@ struct Node {
 
   bool is(const char* op) const { return call->op == op; }
 };
+
+// A node that stands for `original`, or serves it. It has the same origin, location and scope, and no scalars or
+// flags.
+Node node_for(const Node& original, CallPtr call, std::vector<ValueId> operands, std::vector<ValueId> results);
 
 struct Graph {
   std::vector<Value> values;
@@ -89,12 +95,13 @@ const Stage& stage_of(const Graph& program, const Node& node);
 // `order` lists the nodes by their present places.
 void reorder(Graph& graph, const Shape& order);
 
-// One line a node, such as "%2: f32[4, 8] = aten::mm(%0, %1)". A partitioned graph shows its shardings.
+// The text that `parse_graph` reads (see parser.h), and one node's results and call in it.
 std::string to_string(const Graph& graph);
 std::string to_string(const Graph& graph, const Node& node);
 
 // Throws if a value is read before it is made or made twice, if a call does not fit its node, or if a
-// sharding does not fit its type.
+// sharding does not fit its type. Once any value has a sharding, the graph counts as partitioned: then every value
+// must have one, no constraint node may be left, and each collective must be the one between its two shardings.
 void verify(const Graph& graph);
 
 }  // namespace plait

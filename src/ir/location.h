@@ -9,13 +9,8 @@ namespace plait {
 enum class Location : uint32_t { unknown = 0, last = UINT32_MAX };
 
 Location intern_location(const std::string& file, int line);
-// The same line, as run by a module of the model.
-Location with_module(Location line, const std::string& module);
-Location without_module(Location location);
 
 // "train.py:12"
 std::string to_string(Location location);
-// Empty if it is not known.
-std::string module_of(Location location);
 
 }  // namespace plait

@@ -28,16 +28,32 @@ inline constexpr const char* kArange = "plait::arange";
 // (distribution, seed, call, a, b): each element depends on its global index alone.
 inline constexpr const char* kRandom = "plait::random";
 
-// (inputs, formula): made by the fusion pass.
+// (query, key, value, attn_mask, is_causal, scale, seed, call, dropout): gives the result and each row's logsumexp.
+// The mask is added to the scores. Without dropout, the last three are left out. Backward also takes grad_out, out
+// and logsumexp, and gives the gradients of the first three.
+inline constexpr const char* kAttention = "plait::attention";
+inline constexpr const char* kAttentionBackward = "plait::attention_backward";
+
+// (mat1, mat2, bias, dim, unit): a matmul over the whole units of its rows, columns or depth (dim 0, 1 or 2). Then
+// (mat1, mat2, bias, dim, unit, out!) adds the few that are left.
+inline constexpr const char* kMmBulk = "plait::mm_bulk";
+inline constexpr const char* kMmRest = "plait::mm_rest";
+
+// (inputs, bodies): made by the fusion pass.
 inline constexpr const char* kFused = "plait::fused";
+// (self, least, greatest, ignored, message, is_index_error): see IndexBounds. The step fails if an element is out
+// of bounds, and until then the result has it clamped.
+inline constexpr const char* kCheck = "plait::check";
 
 // (self): the result has a constraint.
 inline constexpr const char* kConstrain = "plait::constrain";
-// (self, kind): made by the partitioner, between the shardings of its operand and its result.
+// (self, where, exact): what is left of a constraint between partitioning and the placing on stages.
+inline constexpr const char* kToStage = "plait::to_stage";
+// The collectives, both (self, by), where `by` is a Collective. A reshard keeps the tensor and changes its
+// sharding. An exchange works on the devices' shards as they are, in per-device code and in rings.
 inline constexpr const char* kReshard = "plait::reshard";
+inline constexpr const char* kExchange = "plait::exchange";
 
-// (self, kind, dim): each device takes the shard of the one before it along that dimension, round a ring.
-inline constexpr const char* kRotate = "plait::rotate";
 // (key, value) and (self): a ring's block, and back. Then (query, block, step, dealt, is_causal, scale, ...) for
 // each step. See compiler/ops/ring.cpp.
 inline constexpr const char* kPackBlock = "plait::pack_block";
@@ -49,17 +65,11 @@ inline constexpr const char* kRingAttentionBackward = "plait::ring_attention_bac
 // are. The sharding is that of `size`, and the result's constraint.
 inline constexpr const char* kToPerDevice = "plait::to_per_device";
 inline constexpr const char* kFromPerDevice = "plait::from_per_device";
-// (self, kind, members, group_size, split_dim, concat_dim, reduction): see GroupExchange.
-inline constexpr const char* kGroupExchange = "plait::group_exchange";
-// (self, kind, sources): each device takes the tensor of its source, or zeros for -1.
-inline constexpr const char* kSendTo = "plait::send_to";
 // (values): a per-device integer.
 inline constexpr const char* kDeviceConstant = "plait::device_constant";
 
-// Such an op has a `kind`.
-bool is_collective(const Call& call);
-// The kind of one that is not counted, since no device needs anything new.
-inline constexpr const char* kNoCollective = "none";
+CallPtr fused(FusionBodies bodies);
+const FusionBodies& bodies_of(const Call& fused);
 
 Call permute(const Shape& dims);
 // An op whose only argument is `self`.

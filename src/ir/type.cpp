@@ -8,12 +8,12 @@ namespace {
 struct Traits {
   const char* name;
   int64_t bytes;
-  char family;  // integral, floating, complex, or other
+  char family;  // integral, floating, complex, absent, or other
 };
 
 Traits traits(DType dtype) {
   switch (dtype) {
-    case DType::absent: return {"absent", 0, 'o'};
+    case DType::absent: return {"absent", 0, 'a'};
     case DType::boolean: return {"bool", 1, 'i'};
     case DType::uint8: return {"u8", 1, 'i'};
     case DType::uint16: return {"u16", 2, 'i'};
@@ -36,6 +36,7 @@ Traits traits(DType dtype) {
 
 }  // namespace
 
+bool is_named(DType dtype) { return traits(dtype).family != 'o'; }
 int64_t element_bytes(DType dtype) { return traits(dtype).bytes; }
 bool is_floating(DType dtype) { return traits(dtype).family == 'f'; }
 bool is_complex(DType dtype) { return traits(dtype).family == 'c'; }

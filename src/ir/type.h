@@ -29,6 +29,7 @@ enum class DType : int8_t {
   uint64 = 29,
 };
 
+bool is_named(DType dtype);
 int64_t element_bytes(DType dtype);
 bool is_floating(DType dtype);
 bool is_complex(DType dtype);

@@ -38,6 +38,14 @@ void add_to_largest(std::vector<Axes>& axes, const Shape& shape, const Axes& mor
   axes[dim] = axes[dim] + more;
 }
 
+bool fits(const Sharding& sharding, const Shape& shape) {
+  return std::ranges::equal(sharding.dims, shape, [](const Tiling& tiling, int64_t size) {
+    int64_t total = 1;
+    for (const SubDim& sub_dim : tiling) total *= sub_dim.size;
+    return tiling.empty() || total == size;
+  });
+}
+
 Shape local_shape(const Sharding& sharding, const Shape& shape, int64_t device) {
   Shape local(shape.size());
   for (size_t d = 0; d < shape.size(); ++d) local[d] = local_size(sharding.dims[d], shape[d], device);

@@ -52,6 +52,9 @@ struct Sharding {
 // largest.
 void add_to_largest(std::vector<Axes>& axes, const Shape& shape, const Axes& more);
 
+// Whether it has a tiling for each dimension, of that dimension's size.
+bool fits(const Sharding& sharding, const Shape& shape);
+
 Shape local_shape(const Sharding& sharding, const Shape& shape, int64_t device);
 // A device's shard of a plain sharding.
 std::vector<Range> local_box(const Sharding& sharding, const Shape& shape, int64_t device);

@@ -53,7 +53,7 @@ class Program {
     return result;
   }
 
-  Graph compiled(std::vector<ValueId> outputs) {
+  Schedule compiled(std::vector<ValueId> outputs) {
     graph.outputs = std::move(outputs);
     return compile(graph);
   }
@@ -78,7 +78,8 @@ using Kinds = std::map<std::string, int>;
 inline Kinds collectives(const Graph& program) {
   Kinds kinds;
   for (const Node& node : program.nodes) {
-    if (node.is(ops::kReshard)) ++kinds[std::get<std::string>(Op(program, node).attribute("kind"))];
+    const Collective* collective = collective_of(node);
+    if (collective != nullptr && collective->half != Collective::Half::gather) ++kinds[to_string(collective->kind)];
   }
   kinds.erase("none");
   return kinds;

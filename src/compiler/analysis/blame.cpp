@@ -48,11 +48,15 @@ std::vector<Location> lines_that_split_the_batch(const Graph& graph) {
 }  // namespace
 
 Graph with_every_line(Graph program) {
-  std::vector<Location> made_at(program.values.size(), Location::unknown);
+  std::vector<const Node*> producers(program.values.size());
   for (Node& node : program.nodes) {
-    for (size_t i = node.operands.size(); i-- > 0 && node.location == Location::unknown;)
-      node.location = made_at[node.operands[i]];
-    for (const ValueId id : node.results) made_at[id] = node.location;
+    for (size_t i = node.operands.size(); i-- > 0 && node.location == Location::unknown;) {
+      const Node* producer = producers[node.operands[i]];
+      if (producer == nullptr) continue;
+      node.location = producer->location;
+      node.scope.module = producer->scope.module;
+    }
+    for (const ValueId id : node.results) producers[id] = &node;
   }
   return program;
 }
@@ -113,7 +117,7 @@ std::vector<NeedlessAnnotation> needless_annotations(const Graph& recorded, cons
   }
   if (lines.empty()) return {};
   // Replicas that share out their products would hide the work that an annotation saves.
-  Target target = target_for(cluster);
+  Target target(cluster);
   target.shared_memory = {};
   const auto estimate_of = [&](const Graph& graph) { return estimate(compile(graph, target), donated, cluster); };
   using Totals = Estimate::OfStage;
@@ -122,9 +126,12 @@ std::vector<NeedlessAnnotation> needless_annotations(const Graph& recorded, cons
   for (const Location line : lines) {
     const Estimate other = estimate_of(without_line(recorded, line));
     const int64_t saved = with.most(&Totals::bytes_received) - other.most(&Totals::bytes_received);
+    const auto grows = [&](int64_t Totals::* bytes) {
+      return static_cast<double>(other.most(bytes)) > kMemoryMargin * static_cast<double>(with.most(bytes));
+    };
+    // The weights take memory between steps too.
     const bool costs_more = other.most(&Totals::flops) > kWorkMargin * with.most(&Totals::flops) ||
-                            static_cast<double>(other.most(&Totals::peak_bytes)) >
-                                kMemoryMargin * static_cast<double>(with.most(&Totals::peak_bytes));
+                            grows(&Totals::peak_bytes) || grows(&Totals::input_bytes);
     if (saved > 0 && !costs_more) found.push_back({line, saved});
   }
   std::ranges::stable_sort(found, std::greater<>(), &NeedlessAnnotation::bytes_saved);

@@ -1,4 +1,4 @@
-// Plays a program through without running it: when each node would run, and the memory in use then.
+// Plays a schedule through without running it: when each node would run, and the memory in use then.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +17,7 @@ struct Estimate {
     double seconds;
     // On one of the stage's devices, while the node runs.
     int64_t bytes_in_use;
+    int64_t bytes_moved;
   };
   struct OfStage {
     Stage stage;
@@ -40,9 +41,7 @@ struct Estimate {
   }
 };
 
-Target target_for(const Cluster& cluster);
-
-// Takes a program that `finish` has given, for that target. `donated` says by input whether nothing else needs it.
-Estimate estimate(const Graph& program, const std::vector<bool>& donated, const Cluster& cluster);
+// Takes a schedule for `Target(cluster)`. `donated` says by input whether nothing else needs it.
+Estimate estimate(const Schedule& schedule, const std::vector<bool>& donated, const Cluster& cluster);
 
 }  // namespace plait

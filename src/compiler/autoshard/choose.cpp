@@ -102,7 +102,7 @@ Graph with_frozen_weights(Graph graph) {
 int64_t held_for_peers(const Graph& program) {
   Shape sizes{0, 0};
   for (const Node& node : program.nodes) {
-    if (ops::is_collective(*node.call) && !is_view(node))
+    if (collective_of(node) != nullptr && !is_view(node))
       sizes.push_back(local_bytes(program.values[node.operands[0]]));
   }
   std::ranges::partial_sort(sizes, sizes.begin() + 2, std::greater<>());
@@ -203,7 +203,7 @@ class Search {
         const Sharding sharding = Sharding::of_axes(type.shape, axes);
         const ValueId split =
             graph.add_value({type, std::make_shared<Constraint>(sharding, sharding.tiled_axes(), /*open=*/true)});
-        graph.nodes.push_back({constrain, {std::exchange(data, split)}, {split}, 0, node.origin, node.location});
+        graph.nodes.push_back(node_for(node, constrain, {std::exchange(data, split)}, {split}));
       }
       graph.nodes.push_back(std::move(node));
     }
@@ -212,8 +212,9 @@ class Search {
 
   Score score(const Candidate& candidate) const {
     const Cluster& cluster = options_.cluster;
-    const Graph program = compile(annotated(candidate), target_for(cluster));
-    const Estimate estimated = estimate(program, donated_, cluster);
+    const Schedule schedule = compile(annotated(candidate), Target(cluster));
+    const Graph& program = schedule.graph;
+    const Estimate estimated = estimate(schedule, donated_, cluster);
     int64_t bytes = estimated.most(&Estimate::OfStage::peak_bytes) + held_for_peers(program);
     for (size_t i = 0; i < program.inputs.size(); ++i) {
       if (trained_[i] && !donated_[i]) bytes += kStateCopies * local_bytes(program.values[program.inputs[i]]);

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/hash.h"
+#include "compiler/ops/op_info.h"
 #include "compiler/spmd/propagate.h"
 
 namespace plait {
@@ -51,7 +52,7 @@ class Finder {
   std::optional<int64_t> column_of(const Use& use) const {
     if (use.node < 0) return std::nullopt;
     const Node& node = graph_.nodes[use.node];
-    const std::optional<Rule> rule = rule_book().rule_for(Op(graph_, node));
+    const std::optional<Rule> rule = rule_for(Op(graph_, node));
     if (!rule || node.results.empty()) return std::nullopt;
     const auto own = static_cast<int>(std::ranges::find(node.operands, use.operand) - node.operands.begin());
     const auto result = static_cast<int>(node.operands.size());

@@ -14,25 +14,31 @@ constexpr int64_t kWhenNeeded = std::numeric_limits<int64_t>::max();
 class Walk {
  public:
   // `starts` if the node makes an activation from weights and data alone, as an embedding does.
-  int64_t slot_at(const Stage& stage, bool starts) {
-    if (starts && visits_ > 0 && stage.index == first_) {
-      ++microbatch_;
+  int64_t slot_at(const Stage& stage, const Scope& scope, bool starts) {
+    // Forward passes that have no backward pass between them are one microbatch in their scopes.
+    const bool is_next = scope.microbatch != microbatch_ || (starts && !returning_);
+    if (at_ < 0) {
+      first_ = stage.index;
+      microbatch_ = scope.microbatch;
+    } else if (scope.phase == Phase::forward && is_next && visits_ > 0 && stage.index == first_) {
+      ++passes_;
+      microbatch_ = scope.microbatch;
       visits_ = 0;
       returning_ = false;
-    } else if (at_ < 0) {
-      first_ = stage.index;
     } else if (stage.index != at_) {
       ++visits_;
-      returning_ |= stage.index < at_;
+      returning_ |= scope.phase == Phase::backward;
     }
     at_ = stage.index;
     return slot();
   }
 
-  int64_t slot() const { return 2 * microbatch_ + visits_ + (returning_ ? 1 : 0); }
+  int64_t slot() const { return 2 * passes_ + visits_ + (returning_ ? 1 : 0); }
 
  private:
-  int64_t microbatch_ = 0;
+  // Of the present pass through the stages: its microbatch, and the number of passes before it.
+  int microbatch_ = 0;
+  int64_t passes_ = 0;
   int64_t visits_ = 0;
   bool returning_ = false;
   int64_t first_ = -1;
@@ -64,8 +70,9 @@ Graph interleave_microbatches(Graph program) {
     const bool starts = ready < 0 && uses_weights && !of_weights && !stage.is_everywhere();
     // A reshard serves the visit that comes next, or the one that has just ended.
     const bool visits = !stage.is_everywhere() && !node.is(ops::kReshard);
-    const int64_t slot =
-        ready < 0 && !starts ? kWhenNeeded : std::max(ready, visits ? walk.slot_at(stage, starts) : walk.slot());
+    const int64_t slot = ready < 0 && !starts
+                             ? kWhenNeeded
+                             : std::max(ready, visits ? walk.slot_at(stage, node.scope, starts) : walk.slot());
     slots.push_back(slot);
     for (const ValueId result : node.results) {
       if (slot != kWhenNeeded) made[result] = slot;

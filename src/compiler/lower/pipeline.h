@@ -14,6 +14,9 @@ namespace plait {
 //   stage 1   .  F0 .  F1 B0 F2 B1 F3
 //   stage 2   .  .  FB0   FB1   FB2
 //
+// Microbatches and their backward passes are those of the nodes' scopes. Where forward passes follow each other
+// with no backward pass, as in an evaluation, each begins where new data meets a weight on the first stage.
+//
 // A stage then holds the activations of at most as many microbatches as there are stages. No node moves before its
 // operands, and all devices keep the one order, so no program can deadlock, whatever its shape.
 Graph interleave_microbatches(Graph program);

@@ -29,7 +29,6 @@ std::optional<Tiling> shared_rows(const Graph& program, const Node& node, const 
 }  // namespace
 
 Graph share_replicated_matmuls(Graph program, const Axes& local) {
-  const CallPtr uncounted = reshard_call(Collective::none);
   std::vector<Node> nodes;
   for (Node& node : program.nodes) {
     const std::optional<Tiling> rows = shared_rows(program, node, local);
@@ -43,12 +42,16 @@ Graph share_replicated_matmuls(Graph program, const Axes& local) {
       value.sharding.dims[0] = *rows;
       return program.add_value(std::move(value));
     };
+    const auto copy = [&](ValueId from, ValueId to) {
+      const CallPtr uncounted = reshard_call(Collective::Kind::none, program.values[from], program.values[to]);
+      nodes.push_back(node_for(node, uncounted, {from}, {to}));
+    };
     Node part = node;
     part.operands[0] = with_shared_rows(node.operands[0]);
     part.results[0] = with_shared_rows(node.results[0]);
-    nodes.push_back({uncounted, {node.operands[0]}, {part.operands[0]}, 0, node.origin, node.location});
+    copy(node.operands[0], part.operands[0]);
     nodes.push_back(part);
-    nodes.push_back({uncounted, part.results, node.results, 0, node.origin, node.location});
+    copy(part.results[0], node.results[0]);
   }
   program.nodes = std::move(nodes);
   return program;

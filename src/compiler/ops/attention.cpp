@@ -1,6 +1,7 @@
-// Fused attention on [batch, heads, sequence, width]. Dropout and a mask that needs a gradient go through
-// PyTorch's plain formula instead, whose ops have rules of their own.
+// Attention on [batch, heads, sequence, width]. A bias that needs a gradient goes through PyTorch's plain formula
+// instead, whose ops have rules of their own.
 #include "compiler/ops/families.h"
+#include "ir/ops.h"
 
 namespace plait::rules {
 namespace {
@@ -30,21 +31,30 @@ std::optional<Rule> attention(const Op& op) {
   // The query heads that share a key head are a factor of their own.
   rule.tie_part(sites(1, true), key[1].size);
   if (query[1].size > key[1].size) rule.tie_part(sites(1, false), query[1].size / key[1].size);
-  // Other keys than the queries' own, as in cross-attention, are gathered.
-  if (query[2].size == key[2].size) {
+  // Other keys than the queries' own, as in cross-attention, are gathered. So are those that a ring cannot take.
+  if (query[2].size == key[2].size && !op.has("dropout") && key[3].size == op.tensor("value")[3].size) {
     rule.tie(sites(2, true), Split::by_lowering);
-  } else if (!op.flag("is_causal")) {
-    rule.tie(sites(2, false));
+  } else {
+    rule.tie(sites(2, false), op.flag("is_causal") ? Split::by_offset : Split::free);
   }
   rule.lower = ring_attention;
   return rule;
 }
 
+double flops(const Op& op) {
+  const bool halved = op.flag("is_causal") && (op.flag("striped") || !op.tensor("block"));
+  // Backward computes the scores again, and then four matmuls.
+  const double matmuls = op.tensor("grad_out") ? 5 : 2;
+  return (halved ? 1 : 2) * matmuls * op.shard_elements(op.tensor("query")) *
+         static_cast<double>(op.shard(op.tensor(op.tensor("block") ? "block" : "key"))[2]);
+}
+
 }  // namespace
 
-void add_attention(RuleBook& book) {
-  book.add({"_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward"},
-           attention);
+void add_attention(OpTable& table) {
+  table.add({ops::kAttention, ops::kAttentionBackward}, attention);
+  table.set({ops::kAttention, ops::kAttentionBackward, ops::kRingAttention, ops::kRingAttentionBackward},
+            &OpInfo::flops, flops);
 }
 
 }  // namespace plait::rules

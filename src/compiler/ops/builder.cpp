@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/message.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -63,8 +64,9 @@ Expr Builder::wide(std::string_view name) {
 }
 
 void Builder::append(Call call, std::vector<ValueId> operands, std::vector<ValueId> results) {
-  graph_.nodes.push_back({std::make_shared<Call>(std::move(call)), std::move(operands), std::move(results),
-                          replaced_.first_scalar, replaced_.origin, replaced_.location});
+  graph_.nodes.push_back(
+      node_for(replaced_, std::make_shared<Call>(std::move(call)), std::move(operands), std::move(results)));
+  graph_.nodes.back().first_scalar = replaced_.first_scalar;
 }
 
 Expr Builder::emit(Call call, std::vector<ValueId> operands, const TensorType& type) {
@@ -105,16 +107,27 @@ std::vector<Expr> Builder::call_again(const std::string& op, Arguments changes,
       changes.emplace_back(argument.name, argument.value);
     }
   }
-  return call(op, changes, types);
+  std::vector<Expr> results = call(op, changes, types);
+  if (replaced_.call->in_bounds) {
+    auto shown = std::make_shared<Call>(*graph_.nodes.back().call);
+    shown->in_bounds = true;
+    graph_.nodes.back().call = std::move(shown);
+  }
+  return results;
 }
 
 Expr Builder::arange(int64_t length) {
   return call(ops::kArange, {{"start", int64_t{0}}, {"step", int64_t{1}}}, {{{length}, DType::int64}})[0];
 }
 
-void Builder::define(ValueId result, const Expr& expr) {
-  const TensorType type = graph_.type(result);
-  if (type.dtype != DType::absent) append(ops::unary(ops::kReshape), {expr.to(type.dtype).id()}, {result});
+void Builder::replace(const Op& op, const Decomposition& decomposition) {
+  const std::vector<Expr> results = decomposition(op, *this);
+  PLAIT_ASSERT(results.size() >= replaced_.results.size(), replaced_.call->op);
+  for (size_t r = 0; r < replaced_.results.size(); ++r) {
+    const DType dtype = graph_.type(replaced_.results[r]).dtype;
+    if (dtype != DType::absent)
+      append(ops::unary(ops::kReshape), {results[r].to(dtype).id()}, {replaced_.results[r]});
+  }
 }
 
 }  // namespace plait

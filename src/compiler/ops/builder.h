@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "compiler/ops/op.h"
+#include "compiler/ops/op_info.h"
 
 namespace plait {
 
@@ -65,8 +65,8 @@ class Builder {
   std::vector<Expr> call_again(const std::string& op, Arguments changes, const std::vector<TensorType>& types);
   Expr arange(int64_t length);
 
-  // Makes `expr` the value of one of the replaced node's results.
-  void define(ValueId result, const Expr& expr);
+  // Writes the decomposition, and makes what it gives the replaced node's results.
+  void replace(const Op& op, const Decomposition& decomposition);
 
   const Graph& graph() const { return graph_; }
 

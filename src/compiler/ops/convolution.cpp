@@ -73,12 +73,22 @@ std::optional<Rule> patches(const Op& op) {
   return rule;
 }
 
+double flops(const Op& op) {
+  const Slot gradient = op.tensor("grad_output");
+  const Slot weight = op.tensor("weight");
+  const Slot image = op.flag("transposed") ? op.tensor("input") : gradient ? gradient : op.result();
+  const double passes = gradient ? (op.result(0) ? 1 : 0) + (op.result(1) ? 1 : 0) : 1;
+  return 2 * passes * op.shard_elements(image) * op.shard_elements(weight) /
+         static_cast<double>(std::max<int64_t>(op.shard(weight)[0], 1));
+}
+
 }  // namespace
 
-void add_convolution(RuleBook& book) {
-  book.add({"convolution"}, convolution, add_bias_afterwards);
-  book.add({"convolution_backward"}, convolution_backward, sum_bias_gradient_apart);
-  book.add({"im2col", "col2im"}, patches);
+void add_convolution(OpTable& table) {
+  table.add({"convolution"}, convolution, add_bias_afterwards);
+  table.add({"convolution_backward"}, convolution_backward, sum_bias_gradient_apart);
+  table.add({"im2col", "col2im"}, patches);
+  table.set({"convolution", "convolution_backward"}, &OpInfo::flops, flops);
 }
 
 }  // namespace plait::rules

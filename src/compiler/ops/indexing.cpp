@@ -1,7 +1,7 @@
-// Ops that read or write by index. The indexed dimension stays whole, so that their kernels check the indices,
-// except for an embedding's vocabulary.
+// Ops that read or write by index. The indexed dimension stays whole, except for an embedding's vocabulary.
 #include <algorithm>
 
+#include "base/message.h"
 #include "compiler/ops/families.h"
 
 namespace plait::rules {
@@ -125,19 +125,69 @@ std::optional<Rule> bucketize(const Op& op) {
   return rule;
 }
 
+constexpr const char* kOutOfRange = "index out of range in self";
+
+std::string out_of_bounds(int64_t dim, int64_t size) {
+  return concat("index {} is out of bounds for dimension ", dim, " with size ", size);
+}
+
+std::vector<IndexBounds> bounds_of_ids(const Op& op) {
+  const Slot table = op.family() == "embedding_dense_backward" ? op.result()
+                     : op.tensor("weight")                     ? op.tensor("weight")
+                                                               : op.tensor("self");
+  const int64_t rows = table[0].size;
+  return {{op.tensor("indices").index, op.family() == "embedding_renorm" ? -rows : 0, rows - 1, kOutOfRange}};
+}
+
+std::vector<IndexBounds> bounds_of_advanced_index(const Op& op) {
+  std::vector<IndexBounds> bounds;
+  int64_t dim = 0;
+  for (const Slot& index : op.tensors("indices")) {
+    const bool is_mask = index.type.dtype == DType::boolean || index.type.dtype == DType::uint8;
+    const int64_t size = op.tensor("self")[dim].size;
+    if (index && !is_mask) bounds.push_back({index.index, -size, size - 1, out_of_bounds(dim, size)});
+    dim += is_mask ? index.rank() : 1;
+  }
+  return bounds;
+}
+
+std::vector<IndexBounds> bounds_along_dim(const Op& op) {
+  const Slot self = op.tensor("self");
+  const int64_t dim = self.rank() > 0 ? op.dims("dim", self.rank())[0] : 0;
+  const int64_t size = self.rank() > 0 ? self[dim].size : 1;
+  const bool selects = op.family() == "index_select";
+  return {{op.tensor("index").index, op.family() == "index_fill" ? -size : 0, size - 1,
+           selects && dim == 0 ? kOutOfRange : out_of_bounds(dim, size), op.family().starts_with("index")}};
+}
+
+std::vector<IndexBounds> bounds_over_all(const Op& op) {
+  const int64_t size = product(op.tensor("self").type.shape);
+  return {{op.tensor("index").index, -size, size - 1,
+           concat("out of range: tried to access index {} on a tensor of ", size, " elements.")}};
+}
+
 }  // namespace
 
-void add_indexing(RuleBook& book) {
-  book.add({"embedding"}, embedding);
-  book.add({"embedding_dense_backward"}, embedding_backward);
-  book.add({"index_select"}, index_select);
-  book.add({"index_add", "index_copy", "index_fill", "index_reduce"}, index_update);
-  book.add({"gather"}, gather);
-  book.add({"scatter", "scatter_add", "scatter_reduce"}, scatter);
-  book.add({"index"}, index);
-  book.add({"index_put", "_index_put_impl"}, index_put);
-  book.add({"bucketize"}, bucketize);
-  book.lift({"index_add", "index_fill", "scatter", "index_put", "_index_put_impl"}, {"alpha", "value", "values"});
+void add_indexing(OpTable& table) {
+  table.add({"embedding"}, embedding);
+  table.add({"embedding_dense_backward"}, embedding_backward);
+  table.add({"index_select"}, index_select);
+  table.add({"index_add", "index_copy", "index_fill", "index_reduce"}, index_update);
+  table.add({"gather"}, gather);
+  table.add({"scatter", "scatter_add", "scatter_reduce"}, scatter);
+  table.add({"index"}, index);
+  table.add({"index_put", "_index_put_impl"}, index_put);
+  table.add({"bucketize"}, bucketize);
+  table.set({"index_add", "index_fill", "scatter", "index_put", "_index_put_impl"}, &OpInfo::lifted,
+            {"alpha", "value", "values"});
+  table.set({"embedding", "index_select", "gather", "index"}, &OpInfo::is_lookup, true);
+
+  table.set({"embedding", "embedding_dense_backward", "embedding_renorm"}, &OpInfo::index_bounds, bounds_of_ids);
+  table.set({"index", "index_put", "_index_put_impl"}, &OpInfo::index_bounds, bounds_of_advanced_index);
+  table.set({"index_select", "index_add", "index_copy", "index_fill", "index_reduce", "gather", "scatter",
+             "scatter_add", "scatter_reduce"},
+            &OpInfo::index_bounds, bounds_along_dim);
+  table.set({"take", "put"}, &OpInfo::index_bounds, bounds_over_all);
 }
 
 }  // namespace plait::rules

@@ -81,15 +81,93 @@ std::optional<Rule> nll_loss_backward(const Op& op) {
   return class_loss(op, {op.tensor("self"), op.result()}, {per_example ? op.tensor("grad_output") : Slot{}});
 }
 
+std::vector<IndexBounds> bounds_of_targets(const Op& op) {
+  const Slot scores = op.tensor("self");
+  return {{op.tensor("target").index, 0, scores[scores.rank() == 1 ? 0 : 1].size - 1, "Target {} is out of bounds.",
+           true, op.integer("ignore_index")}};
+}
+
+std::vector<IndexBounds> bounds_of_probabilities(const Op& op) {
+  return {{op.tensor("self").index, 0, 1, "all elements of input should be between 0 and 1", false},
+          {op.tensor("target").index, 0, 1, "all elements of target should be between 0 and 1", false}};
+}
+
+// Rows of scores, with a target for each.
+bool has_rows_of_classes(const Op& op) {
+  const Slot scores = op.tensor("self");
+  return scores.rank() == 2 && width_of(op.value(scores)).tiling.size() <= 1 &&
+         op.tensor("target").type.dtype == DType::int64 &&
+         (!op.tensor("weight") || op.tensor("weight").type.dtype == scores.type.dtype);
+}
+
+// What a row's target means to a device, which may have only some of the classes.
+struct Target {
+  Element id;
+  Element local;
+  // Whether it is not ignored, and is among the device's classes.
+  Element counts;
+  Element weight;
+
+  Target(BodyWriter& w, const Op& op) : id(w.given("target")) {
+    const Element first = w.with_width({}, ScalarOp::pick, w.column(), id.like(0));
+    local = id - first;
+    const Element is_here = w.with_width({}, ScalarOp::pick, w.column(), local).map(ScalarOp::eq, id);
+    counts = id.map(ScalarOp::ne, w.integer("ignore_index")) * is_here;
+    weight = op.tensor("weight") ? of(w, w.argument("weight")) : w.constant(1);
+  }
+
+  Element of(BodyWriter& w, Element row) const { return w.with_width({}, ScalarOp::pick, w.widened(row), local); }
+  Element or_zero(Element x) const { return counts.select(x, x.like(0)); }
+};
+
+std::optional<Fusible> nll_fusible(const Op& op) {
+  if (!has_rows_of_classes(op) || averages(op)) return std::nullopt;
+  Fusible about{Fusible::Role::sums_rows, op.tensor("self").index, {op.tensor("target").index}};
+  if (op.integer("reduction") == kNone) about.per_row.push_back(op.result().index);
+  return about;
+}
+
+std::vector<Element> nll_body(BodyWriter& w, const Op& op) {
+  const Target target(w, op);
+  const Element loss = target.or_zero(-(target.of(w, w.argument("self")) * target.weight));
+  if (op.integer("reduction") == kNone) return {loss, w.constant(0).map(ScalarOp::total)};
+  return {loss.map(ScalarOp::total), target.or_zero(target.weight).map(ScalarOp::total)};
+}
+
+std::optional<Fusible> nll_backward_fusible(const Op& op) {
+  if (!has_rows_of_classes(op)) return std::nullopt;
+  Fusible about{.role = Fusible::Role::rows,
+                .per_row = {op.tensor("target").index},
+                .even_alone = true,
+                .unread = op.tensor("self").index};
+  if (op.integer("reduction") == kNone) about.per_row.push_back(op.tensor("grad_output").index);
+  return about;
+}
+
+std::vector<Element> nll_backward_body(BodyWriter& w, const Op& op) {
+  const Target target(w, op);
+  const Element share =
+      averages(op) ? w.argument("grad_output") / w.argument("total_weight") : w.argument("grad_output");
+  return {w.column().map(ScalarOp::eq, target.id).select(target.or_zero(-share * target.weight), w.constant(0))};
+}
+
 }  // namespace
 
-void add_losses(RuleBook& book) {
+void add_losses(OpTable& table) {
   for (const std::string loss : {"mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"}) {
-    book.add({loss}, elementwise_loss, sum_then_divide);
-    book.add({loss + "_backward"}, elementwise_loss, divide_then_spread);
+    table.add({loss}, elementwise_loss, sum_then_divide);
+    table.add({loss + "_backward"}, elementwise_loss, divide_then_spread);
   }
-  book.add({"nll_loss_forward", "nll_loss2d_forward"}, nll_loss, nll_sum_then_divide);
-  book.add({"nll_loss_backward", "nll_loss2d_backward"}, nll_loss_backward);
+  table.add({"nll_loss_forward", "nll_loss2d_forward"}, nll_loss, nll_sum_then_divide);
+  table.add({"nll_loss_backward", "nll_loss2d_backward"}, nll_loss_backward);
+
+  table.set({"nll_loss_forward", "nll_loss2d_forward"}, &OpInfo::index_bounds, bounds_of_targets);
+  table.set({"nll_loss_backward", "nll_loss2d_backward"}, &OpInfo::index_bounds, bounds_of_targets);
+  table.set({"binary_cross_entropy"}, &OpInfo::index_bounds, bounds_of_probabilities);
+  table.set({"nll_loss_forward"}, &OpInfo::fuses_decomposed,
+            [](const Op& op) { return has_rows_of_classes(op) && averages(op); });
+  table.set({"nll_loss_forward"}, &OpInfo::fusion, {nll_fusible, nll_body});
+  table.set({"nll_loss_backward"}, &OpInfo::fusion, {nll_backward_fusible, nll_backward_body});
 }
 
 }  // namespace plait::rules

@@ -1,6 +1,7 @@
 #include <map>
 
 #include "compiler/ops/families.h"
+#include "ir/ops.h"
 
 namespace plait::rules {
 namespace {
@@ -77,19 +78,39 @@ std::optional<Rule> grouped_mm(const Op& op) {
   return rule;
 }
 
+std::function<double(const Op&)> flops_with_left(int left) {
+  return [=](const Op& op) {
+    return 2 * op.shard_elements(op.result()) * static_cast<double>(op.shard(op.slot(left)).back());
+  };
+}
+
+// The rows are taken to be shared equally by the groups.
+double grouped_flops(const Op& op) {
+  const Value& by_group = op.value(op.result().rank() == 3 ? op.result() : op.slot(1));
+  const int64_t shares = op.slot(0).rank() == 2 ? tile_count(axes_of(by_group.sharding.dims[0])) : 1;
+  return 2 * op.shard_elements(op.slot(0)) * static_cast<double>(op.shard(op.slot(1)).back()) /
+         static_cast<double>(shares);
+}
+
 }  // namespace
 
-void add_matmul(RuleBook& book) {
-  book.add({"mm"}, einsum("mk,kn->mn"));
-  book.add({"bmm"}, einsum("bmk,bkn->bmn"));
-  book.add({"mv"}, einsum("mk,k->m"));
-  book.add({"dot", "vdot"}, einsum("k,k->"));
-  book.add({"addmm"}, einsum_plus("mk,kn->mn"), matmul_then_add("aten::mm", "mat2"));
-  book.add({"baddbmm"}, einsum_plus("bmk,bkn->bmn"), matmul_then_add("aten::bmm", "mat2"));
-  book.add({"addmv"}, einsum_plus("mk,k->m"), matmul_then_add("aten::mv", "vec"));
-  book.add({"addr"}, einsum_plus("m,n->mn"));
-  book.add({"addbmm"}, einsum_plus("BmK,BKn->mn"));
-  book.add({"_grouped_mm"}, grouped_mm);
+void add_matmul(OpTable& table) {
+  table.add({"mm"}, einsum("mk,kn->mn"));
+  table.add({"bmm"}, einsum("bmk,bkn->bmn"));
+  table.add({"mv"}, einsum("mk,k->m"));
+  table.add({"dot", "vdot"}, einsum("k,k->"));
+  table.add({"addmm"}, einsum_plus("mk,kn->mn"), matmul_then_add("aten::mm", "mat2"));
+  table.add({"baddbmm"}, einsum_plus("bmk,bkn->bmn"), matmul_then_add("aten::bmm", "mat2"));
+  table.add({"addmv"}, einsum_plus("mk,k->m"), matmul_then_add("aten::mv", "vec"));
+  table.add({"addr"}, einsum_plus("m,n->mn"));
+  table.add({"addbmm"}, einsum_plus("BmK,BKn->mn"));
+  table.add({"_grouped_mm"}, grouped_mm);
+
+  table.set({"mm", "bmm", "mv"}, &OpInfo::flops, flops_with_left(0));
+  table.set({"addmm", "baddbmm", "addmv"}, &OpInfo::flops, flops_with_left(1));
+  table.set({ops::kMmBulk}, &OpInfo::flops,
+            [](const Op& op) { return flops_with_left(op.tensor("mat1").index)(op); });
+  table.set({"_grouped_mm"}, &OpInfo::flops, grouped_flops);
 }
 
 }  // namespace plait::rules

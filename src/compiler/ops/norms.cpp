@@ -12,10 +12,13 @@ struct Normalized {
   Expr value;
 
   Normalized(const Expr& x, const Shape& dims, double eps) : mean(x.mean(dims)) {
-    const Expr centred = x - mean;
-    variance = (centred * centred).mean(dims);
+    Expr centred = x - mean;
+    // The mean's own rounding error, which beside a small spread is not small.
+    const Expr error = centred.mean(dims);
+    variance = ((centred * centred).mean(dims) - error * error).zip("clamp_min", 0.0, "min");
     inverse_deviation = (variance + eps).map("rsqrt");
-    value = centred * inverse_deviation;
+    value = (centred - error) * inverse_deviation;
+    mean = mean + error;
   }
 };
 
@@ -163,13 +166,15 @@ std::optional<Rule> by_slice(const Op& op) {
 
 }  // namespace
 
-void add_norms(RuleBook& book) {
-  book.add({"native_layer_norm"}, layer_norm, decompose_layer_norm);
-  book.add({"native_layer_norm_backward"}, layer_norm_backward, decompose_layer_norm_backward);
-  book.add({"native_batch_norm", "_native_batch_norm_legit"}, batch_norm, decompose_batch_norm);
-  book.add({"native_batch_norm_backward"}, batch_norm, decompose_batch_norm_backward);
-  book.add({"_weight_norm_interface", "_weight_norm_interface_backward", "renorm"}, by_slice);
-  book.add({"native_group_norm", "native_group_norm_backward"}, group_norm);
+void add_norms(OpTable& table) {
+  table.add({"native_layer_norm"}, layer_norm, decompose_layer_norm);
+  table.add({"native_layer_norm_backward"}, layer_norm_backward, decompose_layer_norm_backward);
+  table.set({"native_layer_norm", "native_layer_norm_backward"}, &OpInfo::fuses_decomposed,
+            [](const Op& op) { return feature_dims(op).size() == 1; });
+  table.add({"native_batch_norm", "_native_batch_norm_legit"}, batch_norm, decompose_batch_norm);
+  table.add({"native_batch_norm_backward"}, batch_norm, decompose_batch_norm_backward);
+  table.add({"_weight_norm_interface", "_weight_norm_interface_backward", "renorm"}, by_slice);
+  table.add({"native_group_norm", "native_group_norm_backward"}, group_norm);
 }
 
 }  // namespace plait::rules

@@ -51,6 +51,15 @@ std::vector<Slot> Op::operands_and_results() const {
   return slots;
 }
 
+const Value& Op::value(const Slot& tensor) const {
+  const auto operand_count = static_cast<int>(node_.operands.size());
+  return graph_.values[tensor.index < operand_count ? node_.operands[tensor.index]
+                                                    : node_.results[tensor.index - operand_count]];
+}
+
+// Device 0 has the first tile of every dimension, and none is larger.
+Shape Op::shard(const Slot& tensor) const { return local_shape(value(tensor).sharding, tensor.type.shape, 0); }
+
 const Attribute& Op::attribute(std::string_view name) const {
   static const Attribute none;
   const Argument* argument = node_.call->find(name);

@@ -44,6 +44,11 @@ class Op {
   std::vector<Slot> results() const;
   std::vector<Slot> operands_and_results() const;
 
+  const Value& value(const Slot& tensor) const;
+  // In a partitioned program: the shape of the largest shard, and its elements.
+  Shape shard(const Slot& tensor) const;
+  double shard_elements(const Slot& tensor) const { return static_cast<double>(product(shard(tensor))); }
+
   // None for an argument that the overload lacks.
   const Attribute& attribute(std::string_view name) const;
   bool has(std::string_view name) const { return !std::holds_alternative<std::monostate>(attribute(name)); }

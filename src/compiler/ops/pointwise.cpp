@@ -52,44 +52,48 @@ std::optional<Rule> checking(const Op& op) {
   return rule;
 }
 
+std::vector<IndexBounds> must_be_true(const Op& op) {
+  if (op.slot(0).type.dtype != DType::boolean) return {};
+  const auto* message = std::get_if<std::string>(&op.attribute("assert_msg"));
+  return {
+      {0, 1, 1, message != nullptr ? *message : "Expected Tensor with single nonzero value, but got zero", false}};
+}
+
 }  // namespace
 
-void add_pointwise(RuleBook& book) {
-  book.add({"add", "sub", "rsub", "neg"}, additive);
-  book.add({"div", "floor_divide", "remainder", "fmod"}, division);
-  book.add({"_assert_async"}, checking);
+void add_pointwise(OpTable& table) {
+  table.add({"add", "sub", "rsub", "neg"}, additive);
+  table.add({"div", "floor_divide", "remainder", "fmod"}, division);
+  table.add({"_assert_async"}, checking);
 
   // Pointwise in fact, though ATen does not tag them so.
-  const RuleBook::Names untagged{"zeros_like",
-                                 "ones_like",
-                                 "full_like",
-                                 "complex",
-                                 "polar",
-                                 "masked_fill",
-                                 "hardswish",
-                                 "log_sigmoid_forward",
-                                 "_prelu_kernel",
-                                 "_prelu_kernel_backward",
-                                 "elu_backward",
-                                 "hardshrink_backward",
-                                 "hardsigmoid_backward",
-                                 "hardswish_backward",
-                                 "hardtanh_backward",
-                                 "leaky_relu_backward",
-                                 "log_sigmoid_backward",
-                                 "mish_backward",
-                                 "softplus_backward",
-                                 "softshrink_backward",
-                                 "native_dropout_backward"};
-  book.add(untagged, pointwise);
-  book.lift({"full_like", "masked_fill", "floor_divide"}, {"fill_value", "value", "other"});
+  const OpTable::Names untagged{"zeros_like",
+                                "ones_like",
+                                "full_like",
+                                "complex",
+                                "polar",
+                                "masked_fill",
+                                "hardswish",
+                                "log_sigmoid_forward",
+                                "_prelu_kernel",
+                                "_prelu_kernel_backward",
+                                "elu_backward",
+                                "hardshrink_backward",
+                                "hardsigmoid_backward",
+                                "hardswish_backward",
+                                "hardtanh_backward",
+                                "leaky_relu_backward",
+                                "log_sigmoid_backward",
+                                "mish_backward",
+                                "softplus_backward",
+                                "softshrink_backward",
+                                "native_dropout_backward"};
+  table.add(untagged, pointwise);
+  table.set({"full_like", "masked_fill", "floor_divide"}, &OpInfo::lifted, {"fill_value", "value", "other"});
+  table.set({"native_dropout_backward"}, &OpInfo::lifted, {"scale"});
+  table.set({"_assert_async"}, &OpInfo::index_bounds, must_be_true);
 
-  // Recorded one parameter at a time.
-  const RuleBook::Names optimizers{"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"};
-  book.add(optimizers, pointwise);
-  book.lift(optimizers, {"lr", "lr_decay", "beta1", "beta2", "momentum", "dampening", "weight_decay", "eps"});
-
-  book.add({ops::kConstrain, ops::kConvert, ops::kFull, ops::kArange, ops::kRandom}, pointwise);
+  table.add({ops::kConstrain, ops::kConvert, ops::kFull, ops::kArange, ops::kRandom}, pointwise);
 }
 
 }  // namespace plait::rules

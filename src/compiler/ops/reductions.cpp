@@ -109,22 +109,76 @@ std::vector<Expr> both_extremes(const Op& op, Builder& builder) {
   return {x.reduce("amin", reduced_dims(op)), x.reduce("amax", reduced_dims(op))};
 }
 
+// The dimensions that a reduction takes away, as a fusion body sees them.
+enum class Extent : uint8_t { rows, columns, all, other };
+
+Extent extent_of(const Op& op) {
+  const int64_t rank = op.slot(0).rank();
+  Shape dims = reduced_dims(op);
+  std::ranges::sort(dims);
+  if (rank == 0) return Extent::other;
+  if (dims == iota(rank)) return Extent::all;
+  if (dims == Shape{rank - 1}) return Extent::rows;
+  return dims == iota(rank - 1) ? Extent::columns : Extent::other;
+}
+
+// A `dtype` argument that is narrower than the operand would round it first.
+bool keeps_its_digits(const Op& op) {
+  const DType dtype = op.result().type.dtype;
+  return is_floating(dtype) && (dtype == op.slot(0).type.dtype || dtype == DType::float32);
+}
+
+std::optional<Fusible> of_rows(const Op& op) {
+  if (extent_of(op) != Extent::rows || !keeps_its_digits(op)) return std::nullopt;
+  Fusible about{Fusible::Role::rows, 0};
+  if (op.result().rank() < op.slot(0).rank()) about.per_row = {op.result().index};
+  return about;
+}
+
+std::optional<Fusible> of_any_extent(const Op& op) {
+  const Extent extent = extent_of(op);
+  const bool over_rows = (extent == Extent::columns || extent == Extent::all) && keeps_its_digits(op);
+  return over_rows ? Fusible{Fusible::Role::sums_rows, 0} : of_rows(op);
+}
+
+Element reduce_row(BodyWriter& w, ScalarOp code) { return w.with_width({}, code, w.widened(w.argument("self"))); }
+
+std::vector<Element> sum_body(BodyWriter& w, const Op& op) {
+  if (extent_of(op) == Extent::rows) return {reduce_row(w, ScalarOp::row_sum)};
+  return {w.widened(w.argument("self")).map(extent_of(op) == Extent::all ? ScalarOp::total : ScalarOp::column_sum)};
+}
+
+std::vector<Element> mean_body(BodyWriter& w, const Op& op) {
+  return {reduce_row(w, ScalarOp::row_sum) / w.constant(static_cast<double>(op.slot(0)[-1].size))};
+}
+
+bool is_plain_norm(const Op& op) {
+  const Extent extent = extent_of(op);
+  return op.number("ord", 2) == 2 && (extent == Extent::rows || extent == Extent::all);
+}
+
 }  // namespace
 
-void add_reductions(RuleBook& book) {
-  book.add({"sum"}, sum);
-  book.add({"nansum", "count_nonzero"}, reduces(Split::free));
-  book.add({"prod"}, reduces(Split::free, Reduction::product));
-  book.add({"amax", "any", "_is_any_true"}, reduces(Split::free, Reduction::max));
-  book.add({"amin", "all", "_is_all_true"}, reduces(Split::free, Reduction::min));
-  book.add({"max"}, extremum(Reduction::max), extremum_with_index);
-  book.add({"min"}, extremum(Reduction::min), extremum_with_index);
-  book.add({"argmax", "argmin"}, reduces(Split::by_decomposing), extremum_with_index);
-  book.add({"aminmax"}, reduces(Split::by_decomposing), both_extremes);
-  book.add({"mean"}, reduces(Split::by_decomposing), mean);
-  book.add({"var", "std", "var_mean", "std_mean"}, reduces(Split::by_decomposing), variance);
-  book.add({"linalg_vector_norm", "norm"}, reduces(Split::by_decomposing), norm);
-  book.add({"median", "nanmedian", "mode", "kthvalue"}, reduces(Split::never));
+void add_reductions(OpTable& table) {
+  table.add({"sum"}, sum);
+  table.add({"nansum", "count_nonzero"}, reduces(Split::free));
+  table.add({"prod"}, reduces(Split::free, Reduction::product));
+  table.add({"amax", "any", "_is_any_true"}, reduces(Split::free, Reduction::max));
+  table.add({"amin", "all", "_is_all_true"}, reduces(Split::free, Reduction::min));
+  table.add({"max"}, extremum(Reduction::max), extremum_with_index);
+  table.add({"min"}, extremum(Reduction::min), extremum_with_index);
+  table.add({"argmax", "argmin"}, reduces(Split::by_decomposing), extremum_with_index);
+  table.add({"aminmax"}, reduces(Split::by_decomposing), both_extremes);
+  table.add({"mean"}, reduces(Split::by_decomposing), mean);
+  table.add({"var", "std", "var_mean", "std_mean"}, reduces(Split::by_decomposing), variance);
+  table.add({"linalg_vector_norm", "norm"}, reduces(Split::by_decomposing), norm);
+  table.add({"median", "nanmedian", "mode", "kthvalue"}, reduces(Split::never));
+
+  table.set({"sum"}, &OpInfo::fusion, {of_any_extent, sum_body});
+  table.set({"mean"}, &OpInfo::fusion, {of_rows, mean_body});
+  table.set({"amax"}, &OpInfo::fusion,
+            {of_rows, [](BodyWriter& w, const Op&) { return std::vector{reduce_row(w, ScalarOp::row_max)}; }});
+  table.set({"linalg_vector_norm"}, &OpInfo::fuses_decomposed, is_plain_norm);
 }
 
 }  // namespace plait::rules

@@ -79,8 +79,8 @@ class RingWriter {
   ValueId operand(const char* name) const { return node_.operands[op_.tensor(name).index]; }
 
   void add(Call call, std::vector<ValueId> operands, std::vector<ValueId> results) {
-    program_.nodes.push_back({std::make_shared<Call>(std::move(call)), std::move(operands), std::move(results), 0,
-                              node_.origin, node_.location});
+    program_.nodes.push_back(
+        node_for(node_, std::make_shared<Call>(std::move(call)), std::move(operands), std::move(results)));
   }
 
   ValueId like(ValueId other, DType dtype) {
@@ -96,7 +96,9 @@ class RingWriter {
 
   ValueId wide_like(ValueId other) { return tiled_like(other, accumulation_type(program_.type(other).dtype)); }
 
-  void reshard(ValueId from, ValueId to) { add(*reshard_call(Collective::all_to_all), {from}, {to}); }
+  void reshard(ValueId from, ValueId to) {
+    add(*reshard_call(Collective::Kind::all_to_all, program_.values[from], program_.values[to]), {from}, {to});
+  }
 
   ValueId striped(const char* name) {
     if (!striped_) return operand(name);
@@ -126,11 +128,8 @@ class RingWriter {
 
   ValueId passed_on(ValueId block) {
     const ValueId next = like(block, program_.type(block).dtype);
-    add({ops::kRotate,
-         {{"self", Operand{0}},
-          {"kind", std::string(to_string(Collective::collective_permute))},
-          {"dim", kSequence}}},
-        {block}, {next});
+    const Axes ring = axes_of(program_.values[block].sharding.dims[kSequence]);
+    add(collective_call(ops::kExchange, {Collective::Kind::collective_permute, ring}), {block}, {next});
     return next;
   }
 

@@ -57,42 +57,42 @@ RuleMaker batch_before_last(int64_t count) {
 }
 
 // The ops named by filling in 1, 2 and 3 for '#', with their backward ops.
-void add_spatial(RuleBook& book, const RuleBook::Names& patterns) {
+void add_spatial(OpTable& table, const OpTable::Names& patterns) {
   for (const std::string& pattern : patterns) {
     for (int count = 1; count <= 3; ++count) {
       std::string name = pattern;
       std::ranges::replace(name, '#', static_cast<char>('0' + count));
-      book.add({name, name + "_backward"}, before_last(count));
+      table.add({name, name + "_backward"}, before_last(count));
     }
   }
 }
 
 }  // namespace
 
-void add_rows(RuleBook& book) {
-  book.add({"cumsum", "cumprod", "_logcumsumexp", "_cummax_helper", "_cummin_helper", "sort", "topk", "glu",
-            "glu_backward", "narrow_copy", "linalg_cross", "_fft_c2c", "_fft_r2c", "_fft_c2r"},
-           along_argument("dim"));
-  book.add({"flip", "roll"}, along_argument("dims"));
-  book.add({"tril", "triu"}, before_last(2));
-  book.add(
+void add_rows(OpTable& table) {
+  table.add({"cumsum", "cumprod", "_logcumsumexp", "_cummax_helper", "_cummin_helper", "sort", "topk", "glu",
+             "glu_backward", "narrow_copy", "linalg_cross", "_fft_c2c", "_fft_r2c", "_fft_c2r"},
+            along_argument("dim"));
+  table.add({"flip", "roll"}, along_argument("dims"));
+  table.add({"tril", "triu"}, before_last(2));
+  table.add(
       {"linalg_cholesky_ex", "linalg_inv_ex", "linalg_lu_factor_ex", "linalg_lu", "linalg_qr", "_linalg_svd",
        "_linalg_eigh", "_linalg_det", "_linalg_slogdet", "linalg_matrix_exp", "cholesky_inverse", "max_unpool2d"},
       batch_before_last(2));
-  book.add({"channel_shuffle"}, [](const Op& op) { return std::optional(along(op, {1})); });
-  book.add({"max_unpool3d"}, batch_before_last(3));
-  book.add({"grid_sampler_2d", "grid_sampler_2d_backward"}, batch_before_last(3));
-  book.add({"grid_sampler_3d", "grid_sampler_3d_backward"}, batch_before_last(4));
-  book.add({"pixel_shuffle", "pixel_unshuffle"}, before_last(3));
+  table.add({"channel_shuffle"}, [](const Op& op) { return std::optional(along(op, {1})); });
+  table.add({"max_unpool3d"}, batch_before_last(3));
+  table.add({"grid_sampler_2d", "grid_sampler_2d_backward"}, batch_before_last(3));
+  table.add({"grid_sampler_3d", "grid_sampler_3d_backward"}, batch_before_last(4));
+  table.add({"pixel_shuffle", "pixel_unshuffle"}, before_last(3));
 
-  add_spatial(book, {"avg_pool#d", "max_pool#d_with_indices", "_adaptive_avg_pool#d", "adaptive_max_pool#d",
-                     "reflection_pad#d", "replication_pad#d", "upsample_nearest#d", "_upsample_nearest_exact#d"});
-  book.add({"upsample_linear1d", "upsample_linear1d_backward"}, before_last(1));
-  book.add({"upsample_bilinear2d", "upsample_bilinear2d_backward", "upsample_bicubic2d",
-            "upsample_bicubic2d_backward", "_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward",
-            "_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"},
-           before_last(2));
-  book.add({"upsample_trilinear3d", "upsample_trilinear3d_backward"}, before_last(3));
+  add_spatial(table, {"avg_pool#d", "max_pool#d_with_indices", "_adaptive_avg_pool#d", "adaptive_max_pool#d",
+                      "reflection_pad#d", "replication_pad#d", "upsample_nearest#d", "_upsample_nearest_exact#d"});
+  table.add({"upsample_linear1d", "upsample_linear1d_backward"}, before_last(1));
+  table.add({"upsample_bilinear2d", "upsample_bilinear2d_backward", "upsample_bicubic2d",
+             "upsample_bicubic2d_backward", "_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward",
+             "_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"},
+            before_last(2));
+  table.add({"upsample_trilinear3d", "upsample_trilinear3d_backward"}, before_last(3));
 }
 
 }  // namespace plait::rules

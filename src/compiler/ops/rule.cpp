@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "base/message.h"
-#include "compiler/ops/families.h"
-
 namespace plait {
 
 Rule::Rule(const Op& op) {
@@ -86,55 +83,6 @@ std::vector<Site> sites_at(const std::vector<Slot>& tensors, int64_t dim) {
 std::vector<Site> operator+(std::vector<Site> sites, const std::vector<Site>& more) {
   sites.insert(sites.end(), more.begin(), more.end());
   return sites;
-}
-
-void RuleBook::add(const Names& families, const RuleMaker& maker, const Decomposition& decomposition) {
-  for (const std::string& family : families) {
-    const bool added = entries_.try_emplace(family, maker, decomposition).second;
-    PLAIT_ASSERT(added, family, " has two rules");
-  }
-}
-
-void RuleBook::lift(const Names& families, const Names& arguments) {
-  for (const std::string& family : families) {
-    for (const std::string& argument : arguments) lifted_.insert(concat(family, " ", argument));
-  }
-}
-
-std::optional<Rule> RuleBook::rule_for(const Op& op) const {
-  const auto entry = entries_.find(std::string(op.family()));
-  if (entry == entries_.end()) return op.node().call->pointwise ? rules::pointwise(op) : std::nullopt;
-  std::optional<Rule> rule = entry->second.maker(op);
-  // What a tensor held before it was updated in place would count once a device in a partial reduction.
-  for (int slot = 0; rule && slot < std::ssize(op.node().operands); ++slot) {
-    if (!op.node().call->writes(slot)) continue;
-    for (int factor = 0; factor < std::ssize(rule->factors); ++factor) {
-      Split& split = rule->factors[factor].split;
-      if (split != Split::by_decomposing && !rule->has_factor(slot, factor)) split = Split::never;
-    }
-  }
-  return rule;
-}
-
-const Decomposition& RuleBook::decomposition_for(const Op& op) const {
-  return entries_.at(std::string(op.family())).decomposition;
-}
-
-bool RuleBook::lifts(std::string_view family, const std::string& argument, bool pointwise) const {
-  return pointwise ? argument != "exponent" : lifted_.contains(concat(family, " ", argument));
-}
-
-const RuleBook& rule_book() {
-  static const RuleBook book = [] {
-    RuleBook all;
-    for (const auto add : {rules::add_pointwise, rules::add_views, rules::add_reductions, rules::add_matmul,
-                           rules::add_rows, rules::add_indexing, rules::add_losses, rules::add_softmax,
-                           rules::add_norms, rules::add_convolution, rules::add_attention}) {
-      add(all);
-    }
-    return all;
-  }();
-  return book;
 }
 
 }  // namespace plait

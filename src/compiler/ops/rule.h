@@ -8,8 +8,6 @@
 #include <functional>
 #include <optional>
 #include <string>
-#include <unordered_map>
-#include <unordered_set>
 #include <vector>
 
 #include "compiler/ops/op.h"
@@ -79,39 +77,5 @@ struct Rule {
 std::vector<Site> sites_at(const std::vector<Slot>& tensors, int64_t dim);
 
 std::vector<Site> operator+(std::vector<Site> sites, const std::vector<Site>& more);
-
-class Builder;
-class Expr;
-
-// Gives nothing for a use of the op that it does not cover, which then runs gathered.
-using RuleMaker = std::function<std::optional<Rule>(const Op&)>;
-// Gives one expression a result. Each is converted and reshaped to the result's type.
-using Decomposition = std::function<std::vector<Expr>(const Op&, Builder&)>;
-
-// Rules by op family (see `op_family`).
-class RuleBook {
- public:
-  using Names = std::vector<std::string>;
-
-  void add(const Names& families, const RuleMaker& maker, const Decomposition& decomposition = nullptr);
-  // Names numbers that decide no shape and no rule. Those of pointwise ops are lifted without being named.
-  void lift(const Names& families, const Names& arguments);
-
-  bool has(std::string_view family) const { return entries_.contains(std::string(family)); }
-  std::optional<Rule> rule_for(const Op& op) const;
-  const Decomposition& decomposition_for(const Op& op) const;
-  // Whether the argument may change from run to run of one program.
-  bool lifts(std::string_view family, const std::string& argument, bool pointwise) const;
-
- private:
-  struct Entry {
-    RuleMaker maker;
-    Decomposition decomposition;
-  };
-  std::unordered_map<std::string, Entry> entries_;
-  std::unordered_set<std::string> lifted_;
-};
-
-const RuleBook& rule_book();
 
 }  // namespace plait

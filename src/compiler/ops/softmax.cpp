@@ -28,10 +28,12 @@ std::vector<Expr> log_softmax_backward(const Op& op, Builder& builder) {
 
 }  // namespace
 
-void add_softmax(RuleBook& book) {
-  book.add({"_softmax", "_log_softmax"}, over_rows, softmax);
-  book.add({"_softmax_backward_data"}, over_rows, softmax_backward);
-  book.add({"_log_softmax_backward_data"}, over_rows, log_softmax_backward);
+void add_softmax(OpTable& table) {
+  table.add({"_softmax", "_log_softmax"}, over_rows, softmax);
+  table.add({"_softmax_backward_data"}, over_rows, softmax_backward);
+  table.add({"_log_softmax_backward_data"}, over_rows, log_softmax_backward);
+  table.set({"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"},
+            &OpInfo::fuses_decomposed, [](const Op& op) { return row(op) == Shape{op.slot(0).rank() - 1}; });
 }
 
 }  // namespace plait::rules

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "compiler/ops/families.h"
 #include "ir/ops.h"
 
@@ -97,17 +99,85 @@ std::optional<Rule> cat(const Op& op) {
   return rule;
 }
 
+// A view through which a fusion body can read, if the condition holds.
+FusionRule view_if(const Condition& condition, const PointwiseBody& body) {
+  return {[=](const Op& op) {
+            return op.slot(0).rank() > 0 && op.result().rank() > 0 && condition(op)
+                       ? std::optional(Fusible{Fusible::Role::view})
+                       : std::nullopt;
+          },
+          on_any(body).write};
+}
+
+Element same_elements(BodyWriter& w, const Op& /*op*/) { return w.operand(0); }
+
+bool keeps_columns(const Op& op) { return width_of(op.value(op.slot(0))) == width_of(op.value(op.result())); }
+
+bool have_same_rows(const Slot& a, const Slot& b) {
+  return a.rank() == b.rank() && std::equal(a.type.shape.begin(), a.type.shape.end() - 1, b.type.shape.begin());
+}
+
+// A plain range of the last dimension.
+bool cuts_rows(const Op& op, const Slot& whole, const Slot& part) {
+  return whole.rank() > 0 && whole[-1].size != part[-1].size && have_same_rows(whole, part) &&
+         op.integers("steps").back() == 1;
+}
+
+Element whole_row(BodyWriter& w, const Op& op, int operand) {
+  return w.widened(w.as(w.operand(operand), w.current.is_integer), width_of(op.value(op.slot(operand))));
+}
+
+FusionRule rows_if(const Condition& condition, const PointwiseBody& body) {
+  return {[=](const Op& op) { return condition(op) ? std::optional(Fusible{Fusible::Role::rows}) : std::nullopt; },
+          on_any(body).write};
+}
+
+// Each part is a branch of a GPU's kernel.
+bool joins_a_few_rows(const Op& op) {
+  const size_t parts = op.node().operands.size();
+  return op.dims("dim", op.result().rank()) == Shape{op.result().rank() - 1} && parts > 1 && parts <= 4;
+}
+
+Element joined_rows(BodyWriter& w, const Op& op) {
+  Element row = whole_row(w, op, 0);
+  int64_t size = op.slot(0)[-1].size;
+  for (int i = 1; i < std::ssize(op.node().operands); ++i)
+    row = w.with_width({size += op.slot(i)[-1].size}, ScalarOp::join, row, whole_row(w, op, i));
+  return row;
+}
+
+Element sliced_row(BodyWriter& w, const Op& op) {
+  // One column is one number for the row, which broadcasts.
+  const ScalarOp code = w.current.width.size == 1 ? ScalarOp::pick : ScalarOp::slice;
+  return w.with_width(w.current.width, code, whole_row(w, op, 0), w.integer("start0"));
+}
+
+Element pasted_row(BodyWriter& w, const Op& op) {
+  const Element whole = whole_row(w, op, 0);
+  const Element part = whole_row(w, op, 1);
+  return w.with_width(w.current.width, ScalarOp::paste, whole, part, w.integer("start0"));
+}
+
 }  // namespace
 
-void add_views(RuleBook& book) {
-  book.add({ops::kReshape}, reshape);
-  book.add({ops::kPermute}, permute);
-  book.add({ops::kExpand}, pointwise);
-  book.add({ops::kSlice}, slice);
-  book.add({ops::kUpdateSlice, ops::kBitcast}, update_slice);
-  book.add({ops::kStrided, ops::kUpdateStrided}, strided);
-  book.add({"unfold_backward"}, unfold_backward);
-  book.add({"cat"}, cat);
+void add_views(OpTable& table) {
+  table.add({ops::kReshape}, reshape);
+  table.add({ops::kPermute}, permute);
+  table.add({ops::kExpand}, pointwise);
+  table.add({ops::kSlice}, slice);
+  table.add({ops::kUpdateSlice, ops::kBitcast}, update_slice);
+  table.add({ops::kStrided, ops::kUpdateStrided}, strided);
+  table.add({"unfold_backward"}, unfold_backward);
+  table.add({"cat"}, cat);
+
+  const auto fuse = [&](const char* family, const FusionRule& rule) { table.set({family}, &OpInfo::fusion, rule); };
+  fuse(ops::kReshape, view_if(keeps_columns, same_elements));
+  fuse(ops::kPermute,
+       view_if([](const Op& op) { return op.integers("dims").back() == op.result().rank() - 1; }, same_elements));
+  fuse(ops::kExpand, view_if([](const Op& op) { return have_same_rows(op.slot(0), op.result()); }, same_elements));
+  fuse(ops::kSlice, view_if([](const Op& op) { return cuts_rows(op, op.slot(0), op.result()); }, sliced_row));
+  fuse(ops::kUpdateSlice, rows_if([](const Op& op) { return cuts_rows(op, op.slot(0), op.slot(1)); }, pasted_row));
+  fuse("cat", rows_if(joins_a_few_rows, joined_rows));
 }
 
 }  // namespace plait::rules

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/message.h"
 #include "compiler/ops/builder.h"
+#include "compiler/ops/op_info.h"
 
 namespace plait {
 
@@ -18,10 +18,7 @@ std::optional<Graph> decompose(const Graph& graph, const ShardingAssignment& ass
       continue;
     }
     const Op op(graph, node);
-    Builder builder(out, node);
-    const std::vector<Expr> results = rule_book().decomposition_for(op)(op, builder);
-    PLAIT_ASSERT(results.size() >= node.results.size(), node.call->op);
-    for (size_t r = 0; r < node.results.size(); ++r) builder.define(node.results[r], results[r]);
+    Builder(out, node).replace(op, op_info(op.family()).decomposition);
   }
   return out;
 }

@@ -91,7 +91,7 @@ class Partitioner {
     const Node& node = graph_.nodes[at_];
     for (ReshardStep& step : plan_reshard(graph_.type(value).shape, sharding(source), to)) {
       const ValueId result = add_value(value, std::move(step.to));
-      out_.nodes.push_back({reshard_call(step.kind), {source}, {result}, 0, node.origin, node.location});
+      out_.nodes.push_back(node_for(node, reshard_call(std::move(step.collective)), {source}, {result}));
       source = result;
     }
     return source;
@@ -208,12 +208,8 @@ class Partitioner {
     const Value& value = graph_.values[result];
     const Stage& stage = value.constraint->sharding.stage;
     const bool exact = !value.constraint->open && (!stage.is_everywhere() || value.parameter || is_output_[result]);
-    out_.nodes.push_back({std::make_shared<Call>(stage_constraint(stage, exact)),
-                          {tiled},
-                          {define(result, sharding(tiled))},
-                          0,
-                          source.origin,
-                          source.location});
+    out_.nodes.push_back(node_for(source, std::make_shared<Call>(stage_constraint(stage, exact)), {tiled},
+                                  {define(result, sharding(tiled))}));
   }
 
   void add_node() {
@@ -226,7 +222,8 @@ class Partitioner {
       return add_constraint(source, obtain(source.operands[0], needs[0]));
     }
 
-    Node node{local_call(source.call, chosen), {}, {}, source.first_scalar, source.origin, source.location};
+    Node node = node_for(source, local_call(source.call, chosen), {}, {});
+    node.first_scalar = source.first_scalar;
     node.may_fail = !chosen.rule || chosen.rule->may_fail;
     node.updates_parameter = updates_parameter(source);
     const std::optional<std::vector<Sharding>> carried = carried_sum();

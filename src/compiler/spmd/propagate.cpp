@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "compiler/ops/op_info.h"
 #include "ir/ops.h"
 
 namespace plait {
 namespace {
 
-enum class Phase : uint8_t { batch, parameters, rest };
+enum class Priority : uint8_t { batch, parameters, rest };
 
 class Propagator {
  public:
@@ -27,14 +28,14 @@ class Propagator {
   }
 
   ShardingAssignment run() {
-    for (const Phase phase : {Phase::batch, Phase::parameters, Phase::rest}) {
-      const std::vector<ValueId> seeds = reveal(phase);
+    for (const Priority priority : {Priority::batch, Priority::parameters, Priority::rest}) {
+      const std::vector<ValueId> seeds = reveal(priority);
       std::vector<bool> reached(graph_.nodes.size());
       for (const ValueId seed : seeds) wake(seed);
       spread(/*full_only=*/true, reached);
       dirty_ = reached;
       spread(/*full_only=*/false, reached);
-      if (phase == Phase::batch) {
+      if (priority == Priority::batch) {
         for (const Sharding& sharding : out_.values) out_.data_axes.push_back(sharding.tiled_axes());
       }
     }
@@ -82,7 +83,7 @@ class Propagator {
   std::shared_ptr<const Rule> rule_of(const Node& node) {
     const auto [entry, added] = rules_.try_emplace(node.call.get());
     if (added) {
-      if (auto rule = rule_book().rule_for(Op(graph_, node))) entry->second = std::make_shared<Rule>(*rule);
+      if (auto rule = rule_for(Op(graph_, node))) entry->second = std::make_shared<Rule>(*rule);
     }
     return entry->second;
   }
@@ -92,14 +93,15 @@ class Propagator {
     return value.per_device || (value.constraint && !value.constraint->open);
   }
 
-  // Shows the part of each constraint that belongs to this phase.
-  std::vector<ValueId> reveal(Phase phase) {
+  // Shows the part of each constraint that belongs to this priority.
+  std::vector<ValueId> reveal(Priority priority) {
     std::vector<ValueId> seeds;
     for (ValueId id = 0; id < std::ssize(graph_.values); ++id) {
       const Value& value = graph_.values[id];
-      if (!value.constraint || (phase == Phase::parameters && !value.parameter)) continue;
+      if (!value.constraint || (priority == Priority::parameters && !value.parameter)) continue;
       Sharding shown = value.constraint->sharding.reduced();
-      if (phase == Phase::batch) shown = without(shown, without(shown.tiled_axes(), value.constraint->data_axes));
+      if (priority == Priority::batch)
+        shown = without(shown, without(shown.tiled_axes(), value.constraint->data_axes));
       if (shown == out_.values[id]) continue;
       if (is_closed(id)) {
         out_.values[id] = shown;

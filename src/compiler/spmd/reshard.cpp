@@ -1,20 +1,22 @@
 #include "compiler/spmd/reshard.h"
 
 #include <algorithm>
-#include <array>
 
 #include "ir/ops.h"
 
 namespace plait {
 namespace {
 
-Collective kind_of_move(const Shape& shape, const Sharding& from, const Sharding& to) {
-  if (product(shape) == 0 || refines(to, from, shape)) return Collective::none;
-  if (refines(from, to, shape)) return Collective::all_gather;
+using Kind = Collective::Kind;
+using Half = Collective::Half;
+
+Kind kind_of_move(const Shape& shape, const Sharding& from, const Sharding& to) {
+  if (product(shape) == 0 || refines(to, from, shape)) return Kind::none;
+  if (refines(from, to, shape)) return Kind::all_gather;
   for (size_t d = 0; d < shape.size(); ++d) {
-    if (tile_count(axes_of(from.dims[d])) != tile_count(axes_of(to.dims[d]))) return Collective::all_to_all;
+    if (tile_count(axes_of(from.dims[d])) != tile_count(axes_of(to.dims[d]))) return Kind::all_to_all;
   }
-  return from.is_plain() && to.is_plain() ? Collective::collective_permute : Collective::all_to_all;
+  return from.is_plain() && to.is_plain() ? Kind::collective_permute : Kind::all_to_all;
 }
 
 // Among k devices, reading everyone's whole tensor moves k - 1 times its size. Reducing a part each and gathering
@@ -31,20 +33,11 @@ Sharding spread_over(const Axes& axes, Sharding sharding, const Shape& shape) {
 
 }  // namespace
 
-const char* to_string(Collective kind) {
-  static constexpr std::array names{ops::kNoCollective, "all_reduce",         "all_gather",        "reduce_scatter",
-                                    "all_to_all",       "collective_permute", "rest_of_all_reduce"};
-  return names.at(static_cast<size_t>(kind));
-}
-
-CallPtr reshard_call(Collective kind) {
-  auto call = std::make_shared<Call>(ops::unary(ops::kReshard));
-  call->set("kind", std::string(to_string(kind)));
-  return call;
-}
-
 std::vector<ReshardStep> plan_reshard(const Shape& shape, const Sharding& from, const Sharding& to) {
   std::vector<ReshardStep> steps;
+  const auto add = [&](Kind kind, const Sharding& next, Half half = Half::both) {
+    steps.push_back({reshard_collective(kind, shape, steps.empty() ? from : steps.back().to, next, half), next});
+  };
   Sharding current = from.reduced();
   if (!from.partial.empty()) {
     for (size_t d = 0; d < shape.size(); ++d) {
@@ -52,19 +45,25 @@ std::vector<ReshardStep> plan_reshard(const Shape& shape, const Sharding& from, 
       current.dims[d] = extended(current.dims[d], without(to.dims[d], elsewhere), shape[d]);
     }
     const Axes unscattered = without(from.partial, current.tiled_axes());
-    if (unscattered != from.partial) {
-      steps.push_back({Collective::reduce_scatter, {current.dims, unscattered, from.reduction}});
-    }
-    if (!unscattered.empty()) {
-      const Sharding spread = spread_over(unscattered, current, shape);
-      steps.push_back({Collective::all_reduce, spread});
-      if (spread != current) steps.push_back({Collective::rest_of_all_reduce, current});
+    if (unscattered.empty()) {
+      add(Kind::reduce_scatter, current);
     } else {
-      steps.back().to = current;
+      if (unscattered != from.partial) add(Kind::reduce_scatter, {current.dims, unscattered, from.reduction});
+      const Sharding spread = spread_over(unscattered, current, shape);
+      add(Kind::all_reduce, spread, spread == current ? Half::both : Half::scatter);
+      if (spread != current) add(Kind::all_reduce, current, Half::gather);
     }
   }
-  if (current != to) steps.push_back({kind_of_move(shape, current, to), to});
+  if (current != to) add(kind_of_move(shape, current, to), to);
   return steps;
+}
+
+CallPtr reshard_call(Collective collective) {
+  return std::make_shared<Call>(collective_call(ops::kReshard, std::move(collective)));
+}
+
+CallPtr reshard_call(Kind kind, const Value& from, const Value& to) {
+  return reshard_call(reshard_collective(kind, from.type.shape, from.sharding, to.sharding));
 }
 
 }  // namespace plait

@@ -23,6 +23,8 @@ void merge_views(Graph& graph) {
   for (ValueId& output : graph.outputs) output = replacement[output];
 }
 
+}  // namespace
+
 void drop_dead_nodes(Graph& graph) {
   std::vector<bool> read = output_flags(graph);
   // An op with no result is there for its effect, such as an assertion.
@@ -36,8 +38,6 @@ void drop_dead_nodes(Graph& graph) {
   }
   std::erase_if(graph.nodes, dead);
 }
-
-}  // namespace
 
 Graph simplify(Graph graph) {
   merge_views(graph);

@@ -45,7 +45,7 @@ class StagePlacer {
   }
 
  private:
-  bool is_fixed(ValueId id) const { return producer_[id] < 0 || program_.nodes[producer_[id]].is(ops::kConstrain); }
+  bool is_fixed(ValueId id) const { return producer_[id] < 0 || program_.nodes[producer_[id]].is(ops::kToStage); }
 
   // Not if its tensors are per-device, or are split over the stages' own axes.
   bool can_run_on(const Node& node, const Stage& stage) const {
@@ -70,7 +70,7 @@ class StagePlacer {
                         producer_[id]};
     };
     const Stage& found = stages_[node.operands[std::ranges::max(iota(node.operands.size()), {}, claim)]];
-    if (!node.is(ops::kConstrain)) return found;
+    if (!node.is(ops::kToStage)) return found;
     const bool moves =
         Op(program_, node).flag("exact") || (!found.is_everywhere() && !wanted_stage(node).is_everywhere());
     return moves ? wanted_stage(node) : found;
@@ -94,7 +94,7 @@ class StagePlacer {
     for (int n = static_cast<int>(program_.nodes.size()) - 1; n >= 0; --n) {
       const Node& node = program_.nodes[n];
       std::optional<Stage> common;
-      bool moves = !node.is(ops::kConstrain) || !Op(program_, node).flag("exact");
+      bool moves = !node.is(ops::kToStage) || !Op(program_, node).flag("exact");
       for (const ValueId result : node.results) {
         moves &= !activation_[result] && !is_output[result];
         for (const int user : users[result]) {
@@ -116,17 +116,19 @@ class StagePlacer {
     if (const auto known = std::ranges::find(copies, stage, [&](ValueId id) { return stage_of(id); });
         known != copies.end())
       return *known;
-    const Collective kind = stage_of(copies[0]).is_everywhere() ? Collective::none : Collective::collective_permute;
+    const auto kind =
+        stage_of(copies[0]).is_everywhere() ? Collective::Kind::none : Collective::Kind::collective_permute;
     Value copy = out_.values[copies[0]];
     copy.constraint = nullptr;
     copy.sharding.stage = stage;
+    const CallPtr call = reshard_call(kind, out_.values[copies[0]], copy);
     const ValueId made = out_.add_value(std::move(copy));
-    out_.nodes.push_back({reshard_call(kind), {copies[0]}, {made}, 0, user.origin, user.location});
+    out_.nodes.push_back(node_for(user, call, {copies[0]}, {made}));
     return copies.emplace_back(made);
   }
 
   void emit(Node node, const Stage& stage) {
-    if (node.is(ops::kConstrain)) {
+    if (node.is(ops::kToStage)) {
       copies_[node.results[0]] = {obtain(node.operands[0], stage, node)};
       return;
     }
@@ -165,7 +167,7 @@ bool has_stages(const Graph& graph) {
 }
 
 Call stage_constraint(const Stage& stage, bool exact) {
-  return {ops::kConstrain, {{"self", Operand{0}}, {"where", LocalSizes{{}, {.stage = stage}}}, {"exact", exact}}};
+  return {ops::kToStage, {{"self", Operand{0}}, {"where", LocalSizes{{}, {.stage = stage}}}, {"exact", exact}}};
 }
 
 Graph place_on_stages(const Graph& program, const Graph& recorded) { return StagePlacer(program, recorded).run(); }

@@ -17,6 +17,8 @@ Call stage_constraint(const Stage& stage, bool exact);
 // such as masks and the views and gathers of weights, then move to the stage of their users, if those all have the
 // same. So a tied weight is sent as a shard, once a step. A result without dimensions, such as a loss, goes to
 // every stage. `recorded` is the graph that was partitioned.
+//
+// Afterwards no plait::to_stage is left, and only a reshard reads a value that is on another stage than its own.
 Graph place_on_stages(const Graph& program, const Graph& recorded);
 
 }  // namespace plait

@@ -1,6 +1,7 @@
+#include "compiler/analysis/estimate.h"
+
 #include <gtest/gtest.h>
 
-#include "compiler/analysis/estimate.h"
 #include "program.h"
 
 namespace plait::testing {
@@ -17,7 +18,7 @@ struct Pipeline : Program {
         const int64_t s = std::min(visit, 2 * stages - 1 - visit);
         if (visit > 0) pin(x = constrain(x, {{}, {}}), s);
         x = mm(x, weights[s]);
-        names[static_cast<int>(graph.nodes.size()) - 1] = (visit < stages ? "F" : "B") + std::to_string(m) + " ";
+        graph.nodes.back().scope = {.microbatch = m, .phase = visit < stages ? Phase::forward : Phase::backward};
       }
       outputs.push_back(x);
     }
@@ -29,29 +30,15 @@ struct Pipeline : Program {
     graph.values[id].constraint = std::make_shared<Constraint>(constraint);
   }
 
-  std::map<int, std::string> names;
   std::vector<ValueId> outputs;
 };
 
-TEST(Pipeline, MicrobatchesRunOneForwardOneBackward) {
-  Pipeline p(3, 5);
-  const Graph program = p.compiled(p.outputs);
-  std::vector<std::string> orders(3);
-  for (const Node& node : program.nodes) {
-    if (node.is("aten::mm")) orders[stage_of(program, node).index] += p.names.at(node.origin);
-  }
-  EXPECT_EQ(orders[0], "F0 F1 F2 B0 F3 B1 F4 B2 B3 B4 ");
-  EXPECT_EQ(orders[1], "F0 F1 B0 F2 B1 F3 B2 F4 B3 B4 ");
-  EXPECT_EQ(orders[2], "F0 B0 F1 B1 F2 B2 F3 B3 F4 B4 ");
-  EXPECT_EQ(collectives(program), (Kinds{{"collective_permute", 5 * 4}}));
-}
-
-TEST(Pipeline, TheEstimateHasTheBubbleOfOneMicrobatchForEachFurtherStage) {
+TEST(Estimate, APipelineHasTheBubbleOfOneMicrobatchForEachFurtherStage) {
   Pipeline p(4, 6);
-  const Graph program = p.compiled(p.outputs);
+  const Schedule program = p.compiled(p.outputs);
   constexpr double kFree = 1e30;
   const Cluster cluster{4, 4, 0, /*flops=*/2 * 64 * 64 * 64, 1, kFree, kFree, kFree};
-  const Estimate estimated = estimate(program, std::vector<bool>(program.inputs.size()), cluster);
+  const Estimate estimated = estimate(program, std::vector<bool>(program.graph.inputs.size()), cluster);
   EXPECT_NEAR(estimated.seconds, 2 * (6 + 4 - 1), 1e-9);
   EXPECT_EQ(estimated.stages[3].flops, 2 * 6 * cluster.flops);
 }

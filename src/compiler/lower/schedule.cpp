@@ -1,0 +1,150 @@
+#include "compiler/lower/schedule.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "compiler/analysis/cost.h"
+#include "ir/ops.h"
+
+namespace plait {
+namespace {
+
+using enum Instruction::Kind;
+
+// Estimates are rough, and a transfer shares its link with the ones before it.
+constexpr double kWindowsPerTransfer = 3;
+
+// The time before each node if they all ran in turn, and each collective's window.
+struct Times {
+  std::vector<double> before{0};
+  std::vector<double> window;
+
+  Times(const Graph& program, const Target& target) {
+    for (const Node& node : program.nodes) {
+      const bool is_collective = collective_of(node) != nullptr;
+      Traffic traffic = is_collective ? traffic_of(program, node) : Traffic{};
+      const double computing = is_collective || is_view(node) ? 0 : kernel_seconds(program, node, target.cluster);
+      before.push_back(before.back() + seconds_for(traffic, target.cluster) + computing);
+      // A small transfer gets as long as a bucket would take, so that several can travel together.
+      if (traffic.bytes_received > 0)
+        traffic.bytes_received = std::max(traffic.bytes_received, target.bucket_bytes);
+      window.push_back(kWindowsPerTransfer * seconds_for(traffic, target.cluster) + target.platform().lag);
+    }
+  }
+
+  // The last node that begins by then.
+  int node_at(double time) const {
+    return static_cast<int>(std::ranges::upper_bound(before, time) - before.begin()) - 1;
+  }
+};
+
+// Moves each reduction, and the views of its result, down toward their first reader.
+void delay_reductions(Graph& program, const Times& times) {
+  const std::vector<std::vector<int>> users = users_of(program);
+  const auto count = static_cast<int>(program.nodes.size());
+  // By value: the node before which it is made at the latest, if it moves.
+  std::vector<int> limit(program.values.size(), -1);
+  for (int n = 0; n < count; ++n) {
+    const Node& node = program.nodes[n];
+    if (node.is(ops::kReshard) && !program.values[node.operands[0]].sharding.partial.empty()) {
+      limit[node.results[0]] = times.node_at(times.before[n + 1] + times.window[n]) + 1;
+    } else if (node.is(ops::kPermute) || node.is(ops::kReshape)) {
+      limit[node.results[0]] = limit[node.operands[0]];
+    }
+  }
+  Shape place = iota(count);
+  for (int n = count - 1; n >= 0; --n) {
+    const std::vector<ValueId>& results = program.nodes[n].results;
+    if (results.empty() || limit[results[0]] < 0) continue;
+    place[n] = std::max(n, limit[results[0]]);
+    for (const int user : users[results[0]]) place[n] = std::min(place[n], place[user]);
+  }
+  Shape order = iota(count);
+  std::ranges::stable_sort(order, {}, [&](int64_t n) { return place[n]; });
+  reorder(program, order);
+}
+
+bool changes_stage(const Graph& program, const Node& collective) {
+  return stage_of(program, collective) != program.values[collective.operands[0]].sharding.stage;
+}
+
+// By node: the collectives that start just before it. It may be one of them.
+std::vector<std::vector<int>> place_starts(const Graph& program, const Times& times) {
+  std::vector<std::vector<int>> starts(program.nodes.size());
+  std::vector<int> ready_at(program.values.size());
+  for (int n = 0; n < std::ssize(program.nodes); ++n) {
+    const Node& node = program.nodes[n];
+    for (const ValueId result : node.results) ready_at[result] = n + 1;
+    if (collective_of(node) == nullptr) continue;
+    // The stage that gives must not go on to other work first.
+    const int wanted =
+        changes_stage(program, node) ? 0 : std::min(n, times.node_at(times.before[n] - times.window[n]));
+    starts[std::max(ready_at[node.operands[0]], wanted)].push_back(n);
+  }
+  return starts;
+}
+
+// By node: the values that nothing reads after it.
+std::vector<std::vector<ValueId>> last_uses(const Graph& program) {
+  std::vector<std::vector<ValueId>> freed(program.nodes.size());
+  std::vector<bool> read_later = output_flags(program);
+  for (size_t n = freed.size(); n-- > 0;) {
+    for (const auto* values : {&program.nodes[n].operands, &program.nodes[n].results}) {
+      for (const ValueId id : *values) {
+        if (!read_later[id]) freed[n].push_back(id);
+        read_later[id] = true;
+      }
+    }
+  }
+  return freed;
+}
+
+// The nodes before which the two commits stand. The first follows the last node that can refuse its data, and the
+// late one is as late as leaves the parameters unwritten.
+std::pair<int, int> commit_points(const Graph& program, const Target& target) {
+  const std::vector<Node>& nodes = program.nodes;
+  const auto early =
+      static_cast<int>(nodes.rend() - std::ranges::find_if(nodes.rbegin(), nodes.rend(), &Node::may_fail));
+  const int late =
+      std::max(early, static_cast<int>(std::ranges::find_if(nodes, &Node::updates_parameter) - nodes.begin()));
+  // Processes may differ in what they have run before. Queued kernels should cover the wait for a check's verdict.
+  const bool always_late =
+      target.cluster.devices > target.cluster.devices_per_host || target.platform().is_asynchronous;
+  return {always_late ? late : early, late};
+}
+
+}  // namespace
+
+Schedule schedule(Graph program, const Target& target) {
+  delay_reductions(program, Times(program, target));
+  const Times times(program, target);
+  const std::vector<std::vector<int>> starts = place_starts(program, times);
+  const std::vector<std::vector<ValueId>> freed = last_uses(program);
+  const auto [early, late] = commit_points(program, target);
+  const auto count = static_cast<int>(program.nodes.size());
+
+  std::vector<Instruction> order;
+  int send_by = count;
+  for (int n = 0; n <= count; ++n) {
+    if (n == early) order.push_back({commit});
+    if (n == late && late != early) order.push_back({late_commit});
+    if (n == count) break;
+    for (const int later : starts[n]) {
+      order.push_back({start, later});
+      // Delay a send so that it can share a bucket, but keep a third of the gap for overlap.
+      const int deadline = std::clamp(times.node_at((times.before[n] + 2 * times.before[later]) / 3), n, later);
+      if (target.bucket_bytes > 0)
+        send_by = std::min(send_by, changes_stage(program, program.nodes[later]) ? n : deadline);
+    }
+    if (n == send_by) {
+      order.push_back({send});
+      send_by = count;
+    }
+    const Node& node = program.nodes[n];
+    order.push_back({collective_of(node) != nullptr ? done : node.is(ops::kCheck) ? check : compute, n});
+    for (const ValueId id : freed[n]) order.push_back({free, id});
+  }
+  return {std::move(program), std::move(order)};
+}
+
+}  // namespace plait
