@@ -76,7 +76,9 @@ if(SKBUILD)
   Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
   target_link_libraries(_C PRIVATE plait_device torch_python)
   target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h>)
-  set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/../torch/lib")
+  # NVIDIA's wheels put NVRTC in the last two, for CUDA 13 and for 12.
+  set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden
+    INSTALL_RPATH "$ORIGIN/../torch/lib;$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cuda_nvrtc/lib")
   file(CONFIGURE OUTPUT torch_version.txt CONTENT "${TORCH_VERSION}")
   install(TARGETS _C DESTINATION plait COMPONENT python EXCLUDE_FROM_ALL)
   install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION plait COMPONENT python EXCLUDE_FROM_ALL)

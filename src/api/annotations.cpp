@@ -4,6 +4,7 @@
 
 #include "api/constraint.h"
 #include "api/linear_op.h"
+#include "api/roles.h"
 #include "base/message.h"
 #include "device/record/recorder.h"
 #include "plait/fsdp.h"
@@ -34,7 +35,7 @@ at::Tensor hinted_both_ways(const at::Tensor& tensor, const ConstraintPtr& const
 }
 
 Stage stage_on(const Mesh& mesh, std::optional<int64_t> index) {
-  return index ? Stage{mesh.axes({"pp"}, "parallelize"), *index} : Stage{};
+  return index ? Stage{mesh.axes({axis_name(AxisRole::stage)}, "parallelize"), *index} : Stage{};
 }
 
 bool is_weight(const at::Tensor& tensor) { return base_of(tensor).is_leaf() && base_of(tensor).requires_grad(); }
@@ -62,8 +63,7 @@ bool can_be_hinted(const at::Tensor& tensor) { return is_plait(tensor) && tensor
 ConstraintPtr hint_for(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,
                        std::optional<int64_t> stage) {
   Constraint constraint{leading_sharding(tensor, mesh, leading), {}, /*open=*/true};
-  constraint.data_axes =
-      without(constraint.sharding.tiled_axes(), mesh.knows("tp") ? mesh.axes({"tp"}, "parallelize") : Axes{});
+  constraint.data_axes = without(constraint.sharding.tiled_axes(), axes_for(mesh, AxisRole::tensor));
   constraint.sharding.stage = stage_on(mesh, stage);
   return std::make_shared<Constraint>(std::move(constraint));
 }
@@ -140,7 +140,8 @@ void shard_parameter(const at::Tensor& tensor, const Mesh& mesh, const Partition
   Constraint constraint{Sharding::of_axes(shape, axes)};
   constraint.sharding.stage = stage_on(mesh, stage);
   if (!independent(constraint.sharding.axes()))
-    refuse("parallelize: 'pp' makes stages, so it cannot also be in the spec ", to_string(spec), ".");
+    refuse("parallelize: '", axis_name(AxisRole::stage), "' makes stages, so it cannot also be in the spec ",
+           to_string(spec), ".");
   Recorder().annotate(tensor, std::make_shared<Constraint>(std::move(constraint)), /*parameter=*/true);
 }
 
@@ -163,17 +164,20 @@ at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, const Partition
 
 AxisList fsdp_data_axes(const Mesh& mesh, const AxisList& extra_data_axis) {
   const std::string caller = "SpmdFullyShardedDataParallel";
-  if (!mesh.knows("fsdp"))
-    refuse(caller, ": ", mesh.to_string(), " has no axis 'fsdp'. Name one so, as in plait.make_mesh(fsdp=-1).");
+  const char* name = axis_name(AxisRole::data);
+  if (!mesh.knows(name))
+    refuse(caller, ": ", mesh.to_string(), " has no axis '", name, "'. Name one so, as in plait.make_mesh(", name,
+           "=-1).");
   AxisList axes = extra_data_axis;
-  axes.emplace_back("fsdp");
+  axes.emplace_back(name);
   mesh.axes(axes, caller + ": extra_data_axis");
   return axes;
 }
 
 void shard_parameters(const std::vector<at::Tensor>& parameters, const Mesh& mesh) {
   for (const at::Tensor& parameter : parameters) {
-    if (!is_annotated(parameter)) shard_parameter(parameter, mesh, PartitionSpec(parameter.dim()), {"fsdp"});
+    if (!is_annotated(parameter))
+      shard_parameter(parameter, mesh, PartitionSpec(parameter.dim()), {axis_name(AxisRole::data)});
   }
 }
 

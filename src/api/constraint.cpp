@@ -1,5 +1,7 @@
 #include "api/constraint.h"
 
+#include "api/roles.h"
+
 namespace plait {
 
 ConstraintPtr constraint_for(const TensorType& type, const Mesh& mesh, const PartitionSpec& spec, bool parameter,
@@ -8,7 +10,7 @@ ConstraintPtr constraint_for(const TensorType& type, const Mesh& mesh, const Par
   if (!parameter && type.rank() > 0) {
     const Axes all = constraint.sharding.tiled_axes();
     Axes others = is_integral(type.dtype) ? Axes{} : without(all, axes_of(constraint.sharding.dims[0]));
-    if (mesh.knows("cp")) others = without(others, mesh.axes({"cp"}, caller));
+    others = without(others, axes_for(mesh, AxisRole::sequence));
     constraint.data_axes = without(all, others);
   }
   return std::make_shared<Constraint>(std::move(constraint));

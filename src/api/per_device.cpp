@@ -6,7 +6,6 @@
 #include "api/constraint.h"
 #include "api/linear_op.h"
 #include "base/message.h"
-#include "compiler/spmd/reshard.h"
 #include "device/record/recorder.h"
 #include "ir/ops.h"
 
@@ -83,31 +82,18 @@ void check_per_device(const at::Tensor& value, const std::string& caller) {
          "Outside, write the model as for one device: plait inserts the collectives.");
 }
 
-const char* kind_of(GroupExchange exchange) {
-  if (exchange.split_dim < 0)
-    return to_string(exchange.concat_dim < 0 ? Collective::all_reduce : Collective::all_gather);
-  return to_string(exchange.concat_dim < 0 ? Collective::reduce_scatter : Collective::all_to_all);
+at::Tensor record_exchange(const at::Tensor& input, const Collective& collective, const Shape& shape) {
+  Key details;
+  append_key(details, collective);
+  Recorder recorder;
+  return per_device_op(recorder, recorder.read(input), collective_call(ops::kExchange, collective), shape, details);
 }
 
 at::Tensor exchange_in(const Groups& groups, const at::Tensor& value, GroupExchange exchange,
                        Reduction reduction = Reduction::sum) {
   const auto forward = [&](const at::Tensor& input) {
-    const int64_t size = std::ssize(groups[0]);
-    Shape members;
-    for (const Shape& group : groups) members.insert(members.end(), group.begin(), group.end());
-    const Call call{ops::kGroupExchange,
-                    {{"self", Operand{0}},
-                     {"kind", std::string(kind_of(exchange))},
-                     {"members", members},
-                     {"group_size", size},
-                     {"split_dim", exchange.split_dim},
-                     {"concat_dim", exchange.concat_dim},
-                     {"reduction", static_cast<int64_t>(reduction)}}};
-    Key details{size, exchange.split_dim, exchange.concat_dim, static_cast<int64_t>(reduction)};
-    append_list(details, members);
-    Recorder recorder;
-    return per_device_op(recorder, recorder.read(input), call, exchange.result_shape(input.sizes().vec(), size),
-                         details);
+    return record_exchange(input, group_collective(groups, exchange, reduction),
+                           exchange.result_shape(input.sizes().vec(), std::ssize(groups[0])));
   };
   return apply_linear(value, forward, [=](const at::Tensor& gradient) {
     return exchange_in(groups, gradient, {exchange.concat_dim, exchange.split_dim});
@@ -176,12 +162,8 @@ Groups checked_groups(const at::Tensor& value, const Groups& groups, const std::
 
 at::Tensor send(const at::Tensor& value, const Shape& sources, const Shape& targets) {
   const auto forward = [&](const at::Tensor& input) {
-    const Call call{ops::kSendTo,
-                    {{"self", Operand{0}},
-                     {"kind", std::string(to_string(Collective::collective_permute))},
-                     {"sources", sources}}};
-    Recorder recorder;
-    return per_device_op(recorder, recorder.read(input), call, input.sizes().vec(), sources);
+    return record_exchange(input, {.kind = Collective::Kind::collective_permute, .sources = sources},
+                           input.sizes().vec());
   };
   return apply_linear(value, forward, [=](const at::Tensor& gradient) { return send(gradient, targets, sources); });
 }

@@ -9,7 +9,7 @@ namespace {
 Picture picture_with_shape(const std::string& sharding, const Shape& shape, const PictureOptions& options) {
   TileGrid grid = parse_hlo(sharding);
   if (grid.devices.empty()) grid.devices = iota(global_runtime_device_count());
-  return lay_out(grid, shape, local_gpus().empty() ? "CPU" : "GPU", options);
+  return lay_out(grid, shape, (Engine::started() ? *topology().platform : kCpu).name, options);
 }
 
 }  // namespace

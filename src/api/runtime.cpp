@@ -32,41 +32,16 @@ int64_t count_from(const char* name, int64_t otherwise = 1, int64_t least = 1) {
   return count;
 }
 
-// None if the devices are to be CPUs.
-int64_t gpus_to_use() {
-  const std::string platform = variable("PLAIT_PLATFORM");
-  if (platform == "cpu") return 0;
-  if (!platform.empty() && platform != "cuda")
-    refuse("PLAIT_PLATFORM must be 'cpu' or 'cuda', but is '", platform, "'.");
-  if (platform == "cuda" && visible_gpus() == 0) {
-    refuse(
-        "PLAIT_PLATFORM is 'cuda', but PyTorch sees no GPU here. Check that it is a CUDA build, that nvidia-smi "
-        "works, and CUDA_VISIBLE_DEVICES.");
-  }
-  return visible_gpus();
-}
+BackendChoice backend_choice() { return BackendChoice(variable("PLAIT_PLATFORM")); }
 
-// The processes of a host take its GPUs in turn, and go round again if there are more devices than GPUs.
-std::vector<c10::Device> choose_places(std::optional<int64_t> devices) {
-  const int64_t gpus = gpus_to_use();
-  const int64_t count = devices ? *devices : default_device_count();
-  if (count < 1 || count > kMaxLocalDevices) {
-    refuse("use_spmd: the number of devices must be from 1 to ", kMaxLocalDevices, ", but got ", count, ".");
-  }
-  std::vector<c10::Device> places(count, c10::kCPU);
-  for (int64_t i = 0; gpus > 0 && i < count; ++i)
-    places[i] = {c10::kCUDA, static_cast<c10::DeviceIndex>((count_from("LOCAL_RANK", 0, 0) * count + i) % gpus)};
-  return places;
-}
-
-Peers* join_peers(const std::vector<c10::Device>& places, const Connect& connect) {
+Peers* join_peers(int64_t devices, const Platform& platform, const Connect& connect) {
   TORCH_CHECK(connect, "plait: WORLD_SIZE is ", variable("WORLD_SIZE"),
               ", so use_spmd must be given a function that connects the processes.");
   Patience patience;
   if (!variable("PLAIT_TIMEOUT").empty())
     patience.stall = patience.silence = std::chrono::seconds(count_from("PLAIT_TIMEOUT"));
   auto* peers = new Peers(connect(patience.stall.count()), patience);
-  const std::string own = concat(places.size(), places[0].is_cpu() ? "" : " on GPUs");
+  const std::string own = concat(devices, " on ", platform.name, "s");
   const std::vector<std::string> counts = peers->share({Channel::agreement}, own, "starting");
   if (std::ranges::count(counts, counts[0]) != std::ssize(counts)) {
     refuse("use_spmd: every process must have the same number of devices, but by rank they have ", join(counts),
@@ -95,7 +70,7 @@ struct StopAtExit {
 }  // namespace
 
 int64_t default_device_count() {
-  return count_from("PLAIT_DEVICES", std::max<int64_t>(gpus_to_use() / count_from("LOCAL_WORLD_SIZE"), 1));
+  return count_from("PLAIT_DEVICES", backend_choice().default_device_count(count_from("LOCAL_WORLD_SIZE")));
 }
 
 int64_t launched_process_count() { return count_from("WORLD_SIZE"); }
@@ -112,15 +87,20 @@ bool use_spmd(std::optional<int64_t> devices, const Connect& connect) {
     }
     return false;
   }
-  const std::vector<c10::Device> places = choose_places(devices);
+  const int64_t count = devices ? *devices : default_device_count();
+  if (count < 1 || count > kMaxLocalDevices) {
+    refuse("use_spmd: the number of devices must be from 1 to ", kMaxLocalDevices, ", but got ", count, ".");
+  }
   TORCH_CHECK(!c10::is_privateuse1_backend_registered(),
               "plait needs PyTorch's one slot for an outside device, but '", c10::get_privateuse1_backend(),
               "' has taken it.");
+  std::unique_ptr<Backend> backend = backend_choice().make(count, count_from("LOCAL_RANK", 0, 0));
   if (launched_process_count() == 1) {
-    Engine::start(places, nullptr);
+    Engine::start(std::move(backend), count, nullptr);
   } else {
     const PoliteThreads polite;
-    Engine::start(places, join_peers(places, connect));
+    Peers* peers = join_peers(count, backend->platform(), connect);
+    Engine::start(std::move(backend), count, peers);
   }
   register_device();
   return true;
@@ -152,12 +132,7 @@ int64_t devices_per_host() {
   return std::min(topology().local_count * count_from("LOCAL_WORLD_SIZE"), topology().device_count());
 }
 
-Shape local_gpus() {
-  Shape gpus;
-  for (int64_t i = 0; Engine::started() && topology().on_gpus && i < topology().local_count; ++i)
-    gpus.push_back(Engine::get().runtime().hardware().streams(i).place().index());
-  return gpus;
-}
+Shape local_gpus() { return Engine::started() ? Engine::get().runtime().backend().gpus() : Shape{}; }
 
 void link_gpus(std::vector<c10::intrusive_ptr<c10d::Backend>> backends) {
   PLAIT_ASSERT(Engine::get().peers() != nullptr && backends.size() == local_gpus().size());

@@ -27,7 +27,7 @@ Sharding sharding_of_view(const TensorType& base, const ConstraintPtr& constrain
     }
   }
   graph.outputs = {value};
-  const Graph program = compile(std::move(graph));
+  const Graph program = distribute(std::move(graph));
   return program.values[program.outputs[0]].sharding;
 }
 
@@ -62,7 +62,8 @@ at::Tensor tensor_of_shards(const TensorType& type, const ConstraintPtr& constra
   }
   for (int64_t i = 0; i < devices.local_count; ++i) {
     if (shards[i].defined())
-      buffer->shards[devices.first_device() + i] = Engine::get().runtime().hardware().streams(i).upload(shards[i]);
+      buffer->shards[devices.first_device() + i] =
+          Engine::get().runtime().backend().stream(i).upload_now(shards[i]);
   }
   value->buffer = std::move(buffer);
   at::Tensor tensor = new_tensor(layout, std::move(value));

@@ -4,6 +4,7 @@
 #include "bindings/bindings.h"
 #include "bindings/released.h"
 #include "compiler/analysis/blame.h"
+#include "compiler/analysis/collectives.h"
 #include "compiler/analysis/estimate.h"
 #include "runtime/cpu/matmul.h"
 
@@ -22,7 +23,7 @@ py::dict describe(const Sharding& sharding, const std::vector<Mesh>& meshes) {
 
 py::dict describe(const Node& node) {
   return py::dict("op"_a = node.call->op, "line"_a = to_string(node.location),
-                  "module"_a = module_of(node.location), "gathered"_a = node.gathered);
+                  "module"_a = to_string(node.scope.module), "gathered"_a = node.gathered);
 }
 
 py::list stages_of(const Estimate& estimated) {
@@ -35,34 +36,48 @@ py::list stages_of(const Estimate& estimated) {
   return stages;
 }
 
+py::list collectives_of(const Graph& program, Blame blame, const std::vector<Mesh>& meshes) {
+  py::list collectives;
+  for (const auto& [n, result, traffic] : list_collectives(program)) {
+    const Node& node = program.nodes[n];
+    const Value& source = program.values[node.operands[0]];
+    std::vector<std::string> annotations;
+    for (const Location line : blame.annotations_behind(node.operands[0], node.results[0], traffic.axes))
+      annotations.push_back(to_string(line));
+    py::dict entry = describe(node);
+    entry.attr("update")("kind"_a = to_string(traffic.kind), "axes"_a = name_axes(traffic.axes, meshes),
+                         "bytes"_a = traffic.bytes_received, "type"_a = to_string(source.type),
+                         "source"_a = describe(source.sharding, meshes),
+                         "target"_a = describe(program.values[result].sharding, meshes),
+                         "annotations"_a = annotations);
+    collectives.append(entry);
+  }
+  return collectives;
+}
+
 py::dict estimate_program(const PlannedProgram& planned, const Cluster& cluster, const std::vector<Mesh>& meshes,
                           bool with_events) {
-  const Graph program = with_every_line(finish(planned.program, target_for(cluster)));
-  const Estimate estimated = estimate(program, planned.donated, cluster);
+  Schedule schedule = lower(planned.program, Target(cluster));
+  const Graph& program = schedule.graph = with_every_line(std::move(schedule.graph));
+  const Estimate estimated = estimate(schedule, planned.donated, cluster);
   py::list events;
-  Blame blame(planned.program);
   for (size_t e = 0; with_events && e < estimated.events.size(); ++e) {
     const Estimate::Event& event = estimated.events[e];
     const Node& node = program.nodes[event.node];
     py::dict entry = describe(node);
     entry.attr("update")("node"_a = event.node, "stage"_a = event.stage, "start"_a = event.start,
                          "seconds"_a = event.seconds, "bytes_in_use"_a = event.bytes_in_use,
-                         "collective"_a = py::none());
-    if (ops::is_collective(*node.call)) {
+                         "bytes_moved"_a = event.bytes_moved, "collective"_a = py::none());
+    if (collective_of(node) != nullptr) {
       const Traffic traffic = traffic_of(program, node);
-      const Value& source = program.values[node.operands[0]];
-      std::vector<std::string> annotations;
-      for (const Location line : blame.annotations_behind(node.operands[0], node.results[0], traffic.axes))
-        annotations.push_back(to_string(line));
-      entry["collective"] = py::dict(
-          "kind"_a = traffic.kind, "axes"_a = name_axes(traffic.axes, meshes), "bytes"_a = traffic.bytes_received,
-          "type"_a = to_string(source.type), "source"_a = describe(source.sharding, meshes),
-          "target"_a = describe(program.values[node.results[0]].sharding, meshes), "annotations"_a = annotations);
+      entry["collective"] = py::dict("kind"_a = to_string(traffic.kind), "bytes"_a = traffic.bytes_received);
     }
     events.append(entry);
   }
-  return py::dict("seconds"_a = estimated.seconds, "nodes"_a = program.nodes.size(),
-                  "stages"_a = stages_of(estimated), "events"_a = events);
+  return py::dict(
+      "seconds"_a = estimated.seconds, "nodes"_a = program.nodes.size(), "stages"_a = stages_of(estimated),
+      "events"_a = events,
+      "collectives"_a = with_events ? collectives_of(program, Blame(planned.program), meshes) : py::list());
 }
 
 py::list needless(const PlannedProgram& planned, const Cluster& cluster) {
@@ -110,8 +125,13 @@ py::tuple events_of_trace() {
 
 void bind_planning(py::module_& module) {
   py::class_<Cluster>(module, "Cluster")
-      .def(py::init<int64_t, int64_t, int64_t, double, double, double, double, double, double, double, double,
-                    bool>(),
+      .def(py::init([](int64_t devices, int64_t per_host, int64_t memory, double flops, double half_flops,
+                       double bandwidth, double link, double network, double kernel_latency, double link_latency,
+                       double network_latency, bool has_gpus) {
+             return Cluster{
+                 devices, per_host, memory,         flops,        half_flops,      bandwidth,
+                 link,    network,  kernel_latency, link_latency, network_latency, has_gpus ? &kCuda : &kCpu};
+           }),
            py::kw_only(), "devices"_a, "devices_per_host"_a, "memory_bytes"_a, "flops"_a, "half_flops"_a,
            "memory_bandwidth"_a, "link_bandwidth"_a, "network_bandwidth"_a, "kernel_latency"_a, "link_latency"_a,
            "network_latency"_a, "has_gpus"_a);

@@ -32,6 +32,11 @@ bool start(std::optional<int64_t> devices, const py::function& connect, bool int
   if (!use_spmd(devices, backend)) return false;
   prepare_python_lines();
   Engine::get().locate = current_python_line;
+  Engine::get().without_gil = [](c10::function_ref<void()> wait) {
+    std::optional<py::gil_scoped_release> no_gil;
+    if (PyGILState_Check() != 0) no_gil.emplace();
+    wait();
+  };
   Engine::get().dismiss = dismiss_unless_interrupt;
   if (interruptible && Engine::get().peers() != nullptr) Peers::end_waits_on_interrupt();
   return true;

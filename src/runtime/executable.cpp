@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "compiler/lower/overlap.h"
-#include "compiler/spmd/reshard.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -17,8 +15,8 @@ bool has_empty_tile(const Value& value, int64_t device) {
   return false;
 }
 
-Step::Local localize(const Graph& program, const Node& node, int64_t device) {
-  Step::Local local{.absent = !stage_of(program, node).has(device)};
+PreparedNode::Local localize(const Graph& program, const Node& node, int64_t device) {
+  PreparedNode::Local local{.absent = !stage_of(program, node).has(device)};
   if (local.absent) return local;
   for (const ValueId id : node.operands) local.idle |= has_empty_tile(program.values[id], device);
   for (const ValueId id : node.results) {
@@ -26,6 +24,8 @@ Step::Local localize(const Graph& program, const Node& node, int64_t device) {
     local.idle |= has_empty_tile(result, device);
     local.result_shapes.push_back(local_shape(result.sharding, result.type.shape, device));
   }
+  // The bodies of a fused op are idle one by one.
+  local.idle &= !node.is(ops::kFused);
   return local;
 }
 
@@ -38,7 +38,7 @@ class ExchangePlanner {
     if (!node.is(ops::kReshard)) return make(program, node);
     const Value& source = program.values[node.operands[0]];
     Key key{static_cast<int64_t>(source.type.dtype)};
-    append_list(key, std::get<std::string>(node.call->find("kind")->value));
+    append_key(key, *collective_of(node));
     append_list(key, source.type.shape);
     append_key(key, source.sharding);
     append_key(key, program.values[node.results[0]].sharding);
@@ -56,40 +56,11 @@ class ExchangePlanner {
   std::map<Key, std::shared_ptr<const ExchangePlan>> reshards_;
 };
 
-void schedule_offers(const Graph& program, std::vector<Step>& steps, int64_t bucket_bytes) {
-  std::vector<int> ready_at(program.values.size());
-  // The stage that gives must not go on to other work first.
-  const auto changes_stage = [&](int n) {
-    return stage_of(program, program.nodes[n]) != program.values[program.nodes[n].operands[0]].sharding.stage;
-  };
-  for (int n = 0; n < std::ssize(steps); ++n) {
-    const Node& node = program.nodes[n];
-    for (const ValueId result : node.results) ready_at[result] = n + 1;
-    if (!steps[n].exchange) continue;
-    const int window = overlap_window(program.values[node.operands[0]], bucket_bytes);
-    steps[std::max(ready_at[node.operands[0]], changes_stage(n) ? 0 : n - 2 * window)].offers.push_back(n);
-  }
-  // An offer waits for company for at most two thirds of the way to its step.
-  size_t deadline = steps.size();
-  for (size_t n = 0; n < steps.size(); ++n) {
-    for (const int later : steps[n].offers) {
-      if (steps[later].exchange->crosses_processes)
-        deadline = std::min(deadline, changes_stage(later) ? n : (n + 2 * later) / 3);
-    }
-    steps[n].flushes = n == deadline;
-    if (steps[n].flushes) deadline = steps.size();
-  }
-}
-
-void mark_last_uses(const Graph& program, std::vector<Step>& steps) {
-  std::vector<bool> read_later = output_flags(program);
-  for (size_t n = steps.size(); n-- > 0;) {
-    for (Step::Use& result : steps[n].results) result.is_last = !read_later[result.id];
-    for (Step::Use& operand : std::views::reverse(steps[n].operands)) {
-      operand.is_last = !read_later[operand.id];
-      read_later[operand.id] = true;
-    }
-  }
+// The kernel is given the last of its references to the value.
+void mark_last_use(PreparedNode& node, ValueId id) {
+  for (PreparedNode::Use& result : node.results) result.is_last |= result.id == id;
+  const auto last = std::ranges::find(node.operands.rbegin(), node.operands.rend(), id, &PreparedNode::Use::id);
+  if (last != node.operands.rend()) last->is_last = true;
 }
 
 }  // namespace
@@ -101,7 +72,8 @@ void Counts::add(const Counts& other) {
   for (size_t d = 0; d < bytes_received.size(); ++d) bytes_received[d] += other.bytes_received[d];
 }
 
-Executable::Executable(Graph compiled, const Topology& topology) : program(std::move(compiled)) {
+Executable::Executable(Schedule schedule, const Topology& topology, const Backend& backend)
+    : program(std::move(schedule.graph)) {
   const int64_t device_count = topology.device_count();
   // A mesh that serves only to plan may be larger than the runtime.
   for (const Value& value : program.values) {
@@ -113,29 +85,34 @@ Executable::Executable(Graph compiled, const Topology& topology) : program(std::
   counts.bytes_received.resize(device_count);
   ExchangePlanner planner(topology);
   for (const Node& node : program.nodes) {
-    Step& step = steps.emplace_back();
+    PreparedNode& prepared = nodes.emplace_back();
     for (int i = 0; i < std::ssize(node.operands); ++i)
-      step.operands.push_back({.id = node.operands[i], .written = node.call->writes(i)});
-    for (const ValueId id : node.results) step.results.push_back({.id = id, .dtype = program.type(id).dtype});
-    for (const int64_t device : topology.local_devices()) step.locals.push_back(localize(program, node, device));
-    if (node.may_fail) commit_point = steps.size();
+      prepared.operands.push_back({.id = node.operands[i], .written = node.call->writes(i)});
+    for (const ValueId id : node.results) prepared.results.push_back({.id = id, .dtype = program.type(id).dtype});
+    for (const int64_t device : topology.local_devices())
+      prepared.locals.push_back(localize(program, node, device));
     if (node.gathered) ++counts.gathered_ops[node.call->op];
-    step.exchange = planner.plan(program, node);
-    if (!step.exchange) {
-      step.kernel = make_kernel(program, node, topology.on_gpus);
+    prepared.exchange = planner.plan(program, node);
+    if (!prepared.exchange) {
+      prepared.kernel = backend.kernel_for(program, node);
       continue;
     }
-    step.exchange_index = exchange_count++;
-    if (step.exchange->kind == ops::kNoCollective) continue;
-    if (step.exchange->kind != to_string(Collective::rest_of_all_reduce)) ++counts.collectives[step.exchange->kind];
+    prepared.exchange_index = exchange_count++;
+    const Collective& collective = prepared.exchange->collective;
+    if (collective.kind == Collective::Kind::none) continue;
+    if (collective.half != Collective::Half::gather) ++counts.collectives[to_string(collective.kind)];
     for (int64_t device = 0; device < device_count; ++device) {
-      counts.bytes_received[device] += step.exchange->roles[device].bytes_received;
+      counts.bytes_received[device] += prepared.exchange->roles[device].bytes_received;
     }
   }
-  mark_last_uses(program, steps);
-  schedule_offers(program, steps, topology.target().bucket_bytes);
-  const auto first_update = std::ranges::find_if(program.nodes, &Node::updates_parameter);
-  first_commit_point = std::max<size_t>(commit_point, first_update - program.nodes.begin());
+  for (const Instruction& instruction : schedule.order) {
+    if (instruction.kind == Instruction::Kind::late_commit) first_commit = instruction.kind;
+    if (instruction.kind == Instruction::Kind::free) {
+      mark_last_use(nodes[instructions.back().subject], instruction.subject);
+    } else {
+      instructions.push_back(instruction);
+    }
+  }
 }
 
 }  // namespace plait

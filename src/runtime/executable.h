@@ -1,4 +1,4 @@
-// A compiled program, with its kernels looked up and its shapes and exchanges worked out for each device.
+// A schedule, with its kernels looked up and its shapes and exchanges worked out for each device.
 #pragma once
 
 #include <atomic>
@@ -6,12 +6,15 @@
 #include <memory>
 #include <string>
 
+#include "ir/schedule.h"
+#include "runtime/backend.h"
 #include "runtime/comm/exchange_plan.h"
-#include "runtime/kernel.h"
 
 namespace plait {
 
-struct Step {
+// What the loop over the instructions needs of a node. It lies together, since a small op takes less time than
+// fetching those from all over the program would.
+struct PreparedNode {
   struct Local {
     std::vector<Shape> result_shapes;
     // A split dimension has no elements here, so the results are empty or the identity of their reduction.
@@ -19,26 +22,19 @@ struct Step {
     // The node is another stage's. In an exchange, the device may still have a part to give.
     bool absent = false;
   };
-
-  // One of the two.
-  Kernel kernel;
-  std::shared_ptr<const ExchangePlan> exchange;
-  int exchange_index = -1;
-  // The steps whose sources are offered just before this one runs. It may be one of them.
-  std::vector<int> offers;
-  // After them, what has been offered to other processes is sent as one bucket.
-  bool flushes = false;
-
-  // What the loop over the steps needs of the node. It lies here, since a small op takes less time than fetching
-  // those from all over the program would.
   struct Use {
     ValueId id;
-    // No later step reads it.
+    // The schedule frees it straight afterwards, so the kernel is given the last reference.
     bool is_last = false;
     // For an operand: the op writes to it.
     bool written = false;
     DType dtype = DType::absent;
   };
+
+  // One of the two.
+  Kernel kernel;
+  std::shared_ptr<const ExchangePlan> exchange;
+  int exchange_index = -1;
   c10::SmallVector<Use, 3> operands;
   c10::SmallVector<Use, 1> results;
   // By local device.
@@ -56,17 +52,15 @@ struct Counts {
 };
 
 struct Executable {
-  Executable(Graph compiled, const Topology& topology);
+  Executable(Schedule schedule, const Topology& topology, const Backend& backend);
 
   Graph program;
-  // One a node.
-  std::vector<Step> steps;
+  std::vector<PreparedNode> nodes;
+  // The schedule's, with each `free` folded into the node before it.
+  std::vector<Instruction> instructions;
   int exchange_count = 0;
-  // The step after the last one that can refuse its data. Until every device has got there, the inputs are kept
-  // as they were.
-  size_t commit_point = 0;
-  // For the first run, in which any kernel may yet refuse its arguments: as late as leaves the weights unwritten.
-  size_t first_commit_point = 0;
+  // Which of the commits a first run takes.
+  Instruction::Kind first_commit = Instruction::Kind::commit;
   mutable std::atomic<bool> has_run{false};
   Counts counts;
 };

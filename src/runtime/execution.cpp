@@ -2,6 +2,7 @@
 
 #include "base/message.h"
 #include "ir/ops.h"
+#include "runtime/kernels/checks.h"
 #include "runtime/pieces.h"
 
 namespace plait {
@@ -20,11 +21,6 @@ at::Tensor compact(at::Tensor tensor) {
 // Makes what a kernel gave into what was promised when the op was recorded.
 at::Tensor conform(const Frame& frame, int index, c10::ScalarType dtype, at::Tensor result) {
   if (!result.defined() || result._is_zerotensor()) return frame.new_result(index).zero_();
-  if (!frame.place.is_cpu()) {
-    // A GPU's kernel may leave out, or add, a workspace that only its own backward kernel could read.
-    if (result.numel() == 0 || product(frame.result_shapes[index]) == 0) return frame.new_result(index).zero_();
-    if (result.is_cpu()) result = result.to(frame.place);
-  }
   PLAIT_ASSERT(result.sizes() == c10::IntArrayRef(frame.result_shapes[index]), "result ", index, " of ",
                to_string(frame.program, frame.node), " has the shape ", result.sizes());
   if (result.is_conj() || result.is_neg()) result = result.resolve_conj().resolve_neg();
@@ -38,9 +34,7 @@ Execution::Execution(std::shared_ptr<const Executable> executable, std::vector<I
     : executable_(std::move(executable)),
       inputs_(std::move(inputs)),
       scalars_(std::move(scalars)),
-      // Processes may differ in what they have run, and must commit at the same point.
-      commit_point_(executable_->has_run && reach.peers == nullptr ? executable_->commit_point
-                                                                   : executable_->first_commit_point),
+      commit_(executable_->has_run ? Instruction::Kind::commit : executable_->first_commit),
       transport_(executable_->exchange_count, reach) {
   for (const ValueId id : executable_->program.outputs) {
     const Value& value = executable_->program.values[id];
@@ -49,33 +43,38 @@ Execution::Execution(std::shared_ptr<const Executable> executable, std::vector<I
   }
 }
 
-bool Execution::run(int64_t device, Streams& streams) {
-  Run run{device, streams, std::vector<at::Tensor>(executable_->program.values.size())};
-  const auto attempt = [&](const auto& work) {
-    try {
-      work();
-      return true;
-    } catch (const Aborted&) {
-      abort();
-    } catch (const std::exception& error) {
-      note_failure(run.origin);
-      abort();
-      if (Peers* peers = reach().peers)
-        peers->give_up(concat("rank ", peers->rank(), " failed: ", message_of(error)));
-    }
-    return false;
-  };
-  const bool called = attempt([&] { run_steps(run); });
-  // The host then needs no stream to read a result. If the links were cut meanwhile, the results are not whole.
-  const bool finished = attempt([&] {
-    streams.drain();
-    if (reach().links != nullptr) reach().peers->throw_if_broken();
-  });
-  if (profile) profile->add(run.events);
-  return called && finished;
+bool Execution::attempt(const int& origin, c10::function_ref<void()> work) {
+  try {
+    work();
+    return true;
+  } catch (const Aborted&) {
+    abort();
+  } catch (const std::exception& error) {
+    note_failure(origin);
+    abort();
+    if (Peers* peers = reach().peers)
+      peers->give_up(concat("rank ", peers->rank(), " failed: ", message_of(error)));
+  }
+  return false;
 }
 
-void Execution::abort() { transport_.abort(); }
+bool Execution::run(int64_t device, const Backend& backend, Stream& stream, Mark& done) {
+  Run run{device, backend, stream, std::vector<at::Tensor>(executable_->program.values.size())};
+  const bool called = attempt(run.origin, [&] { run_instructions(run); });
+  const bool queued = attempt(run.origin, [&] { done = stream.finish(); });
+  if (profile) profile->add(run.events);
+  return called && queued;
+}
+
+bool Execution::wait_for(const Mark& done) {
+  return attempt(-1, [&] {
+    done->synchronize();
+    // If the links were cut meanwhile, the results are not whole.
+    if (reach().links != nullptr) reach().peers->throw_if_broken();
+  });
+}
+
+void Execution::abort() { transport_.rendezvous().abort(); }
 
 Location Execution::line_of(int origin) const {
   return origin >= 0 && origin < std::ssize(locations) ? locations[origin] : Location::unknown;
@@ -120,8 +119,15 @@ void Execution::agree_on_failure(Peers& peers) {
   }
 }
 
-void Execution::commit(int64_t device) {
-  transport_.barrier([&] {
+void Execution::commit(Run& run) {
+  if (const std::optional<BadIndex> bad = run.stream.verdict()) {
+    try {
+      refuse_index(*bad);
+    } catch (const std::exception&) {
+      note_failure(bad->check->origin);
+    }
+  }
+  transport_.rendezvous().barrier([&] {
     if (Peers* peers = reach().peers) agree_on_failure(*peers);
     if (failure) throw Aborted();
     undo.reset();
@@ -129,11 +135,12 @@ void Execution::commit(int64_t device) {
     committed_ = true;
   });
   for (const Input& input : inputs_) {
-    if (input.donated) input.buffer->shards[device].reset();
+    if (input.donated) input.buffer->shards[run.device].reset();
   }
+  run.has_committed = true;
 }
 
-void Execution::run_steps(Run& run) {
+void Execution::run_instructions(Run& run) {
   const int64_t device = run.device;
   const Graph& program = executable_->program;
   std::vector<at::Tensor>& values = run.values;
@@ -142,26 +149,15 @@ void Execution::run_steps(Run& run) {
     const Input& input = inputs_[i];
     if (!program.values[id].sharding.stage.has(device)) continue;
     values[id] = input.buffer ? input.buffer->shards[device]
-                              : run.streams.upload(take_shard(input.host, program.values[id].sharding, device));
+                              : take_shard(run.stream, input.host, program.values[id].sharding, device);
   }
-  for (size_t n = 0; n <= program.nodes.size(); ++n) {
-    if (n == commit_point_) commit(device);
-    if (n == program.nodes.size()) break;
-    run.origin = program.nodes[n].origin;
-    for (const int later : executable_->steps[n].offers) {
-      const Step& step = executable_->steps[later];
-      transport_.offer(step.exchange_index, *step.exchange, device, run.streams,
-                       source_of(program.nodes[later], run));
-    }
-    if (executable_->steps[n].flushes) reach().peers->flush();
-    try {
-      profile ? profile_step(n, run) : run_step(n, run);
-    } catch (const std::exception&) {
-      if (reach().peers == nullptr || n >= commit_point_ || executable_->steps[n].exchange) throw;
-      note_failure(run.origin);
-      run.idle = true;
-      run_step(n, run);
-    }
+  for (const auto& [kind, n] : executable_->instructions) {
+    using enum Instruction::Kind;
+    if (n >= 0) run.origin = program.nodes[n].origin;
+    if (kind == commit_) this->commit(run);
+    if (kind == send && reach().peers != nullptr) reach().peers->flush();
+    if (kind == start) this->start(n, run);
+    if (kind == compute || kind == check || kind == done) this->compute(n, run);
   }
 
   for (size_t i = 0; i < outputs_.size(); ++i) {
@@ -170,40 +166,63 @@ void Execution::run_steps(Run& run) {
   }
 }
 
-void Execution::profile_step(size_t index, Run& run) {
+const PreparedNode::Local& Execution::local_of(int n, const Run& run) const {
+  return executable_->nodes[n].locals[run.device - reach().topology.first_device()];
+}
+
+Exchange Execution::exchange_at(int n, const Run& run) const {
+  return {executable_->nodes[n].exchange_index, *executable_->nodes[n].exchange, run.device, run.stream};
+}
+
+void Execution::start(int n, Run& run) {
+  const PreparedNode::Local& local = local_of(n, run);
+  transport_.start(exchange_at(n, run), source_of(executable_->program.nodes[n], run),
+                   local.absent ? nullptr : local.result_shapes.data());
+}
+
+void Execution::compute(int n, Run& run) {
+  try {
+    profile ? profile_node(n, run) : run_node(n, run);
+  } catch (const std::exception&) {
+    if (reach().peers == nullptr || run.has_committed || executable_->nodes[n].exchange) throw;
+    note_failure(run.origin);
+    run.idle = true;
+    run_node(n, run);
+  }
+}
+
+void Execution::profile_node(int n, Run& run) {
   const auto start = std::chrono::steady_clock::now();
-  run_step(index, run);
-  const Node& node = executable_->program.nodes[index];
-  const Step& step = executable_->steps[index];
-  const bool moves = step.exchange && step.exchange->roles[run.device].bytes_received > 0;
+  run_node(n, run);
+  const Node& node = executable_->program.nodes[n];
+  const PreparedNode& prepared = executable_->nodes[n];
+  const bool moves = prepared.exchange && prepared.exchange->roles[run.device].bytes_received > 0;
   if (!moves && (is_view(node) || !stage_of(executable_->program, node).has(run.device))) return;
-  const bool is_counted = step.exchange && step.exchange->kind != ops::kNoCollective;
-  run.events.push_back({is_counted ? step.exchange->kind : node.call->op, is_counted, line_of(node.origin),
-                        run.device, start, std::chrono::steady_clock::now()});
+  const bool is_counted = prepared.exchange && prepared.exchange->collective.kind != Collective::Kind::none;
+  run.events.push_back({is_counted ? to_string(prepared.exchange->collective.kind) : node.call->op, is_counted,
+                        line_of(node.origin), run.device, start, std::chrono::steady_clock::now()});
 }
 
 // A device of another stage has nothing to give, but its part of the exchange needs a dtype and a place.
 const at::Tensor& Execution::source_of(const Node& exchange, Run& run) const {
   at::Tensor& source = run.values[exchange.operands[0]];
   if (source.defined()) return source;
-  return run.nothing =
-             empty_on(run.streams.place(), {0}, to_torch(executable_->program.type(exchange.operands[0]).dtype));
+  return run.nothing = run.stream.empty({0}, to_torch(executable_->program.type(exchange.operands[0]).dtype));
 }
 
-void Execution::run_step(size_t index, Run& run) {
+void Execution::run_node(int n, Run& run) {
   const int64_t device = run.device;
   std::vector<at::Tensor>& values = run.values;
-  const Node& node = executable_->program.nodes[index];
-  const Step& step = executable_->steps[index];
-  const Step::Local& local = step.locals[device - reach().topology.first_device()];
-  if (step.exchange || local.absent) {
-    if (step.exchange) {
-      at::Tensor target =
-          transport_.receive(step.exchange_index, *step.exchange, device, run.streams, source_of(node, run),
-                             local.absent ? nullptr : local.result_shapes.data());
-      if (!step.results[0].is_last) values[step.results[0].id] = std::move(target);
+  const Node& node = executable_->program.nodes[n];
+  const PreparedNode& prepared = executable_->nodes[n];
+  const PreparedNode::Local& local = local_of(n, run);
+  if (prepared.exchange || local.absent) {
+    if (prepared.exchange) {
+      at::Tensor target = transport_.done(exchange_at(n, run), source_of(node, run),
+                                          local.absent ? nullptr : local.result_shapes.data());
+      if (!prepared.results[0].is_last) values[prepared.results[0].id] = std::move(target);
     }
-    for (const Step::Use& operand : step.operands) {
+    for (const PreparedNode::Use& operand : prepared.operands) {
       if (operand.is_last) values[operand.id].reset();
     }
     return;
@@ -211,29 +230,31 @@ void Execution::run_step(size_t index, Run& run) {
   Frame frame{executable_->program,
               node,
               device,
-              run.streams.place(),
+              run.backend,
+              run.stream,
               local.result_shapes,
               scalars_.data() + node.first_scalar,
               {},
               {}};
-  for (const Step::Use& operand : step.operands)
+  for (const PreparedNode::Use& operand : prepared.operands)
     frame.operands.push_back(operand.is_last ? std::move(values[operand.id]) : values[operand.id]);
-  frame.results.resize(step.results.size());
-  const auto wanted = [&](int r) { return !step.results[r].is_last; };
+  frame.results.resize(prepared.results.size());
+  const auto wanted = [&](int r) { return !prepared.results[r].is_last; };
 
   if (local.idle || run.idle) {
-    for (int r = 0; r < std::ssize(step.results); ++r) {
+    for (int r = 0; r < std::ssize(prepared.results); ++r) {
       if (wanted(r))
         fill_with_identity(frame.results[r] = frame.new_result(r), frame.result_value(r).sharding.reduction);
     }
   } else {
-    for (size_t i = 0; i < step.operands.size(); ++i) {
-      if (step.operands[i].written && !is_own(frame.operands[i])) frame.operands[i] = frame.operands[i].clone();
+    if (node.updates_parameter) run.stream.reclaim();
+    for (size_t i = 0; i < prepared.operands.size(); ++i) {
+      if (prepared.operands[i].written && !is_own(frame.operands[i])) frame.operands[i] = frame.operands[i].clone();
     }
-    step.kernel(frame);
+    prepared.kernel(frame);
   }
-  for (int r = 0; r < std::ssize(step.results); ++r) {
-    const Step::Use& result = step.results[r];
+  for (int r = 0; r < std::ssize(prepared.results); ++r) {
+    const PreparedNode::Use& result = prepared.results[r];
     if (wanted(r)) values[result.id] = conform(frame, r, to_torch(result.dtype), std::move(frame.results[r]));
   }
 }

@@ -38,8 +38,10 @@ class Execution {
   Execution(std::shared_ptr<const Executable> executable, std::vector<Input> inputs,
             std::vector<c10::IValue> scalars, const Reach& reach);
 
-  // Does this device's part, or after `abort` none of it. Returns whether that went through. Never throws.
-  bool run(int64_t device, Streams& streams);
+  // Does or queues this device's part, or after `abort` none of it. Sets `done` to the end of what it has queued.
+  // These return whether that went through, and never throw.
+  bool run(int64_t device, const Backend& backend, Stream& stream, Mark& done);
+  bool wait_for(const Mark& done);
   void abort();
   bool has_committed() const { return committed_; }
 
@@ -61,21 +63,28 @@ class Execution {
   // One device's state.
   struct Run {
     int64_t device;
-    Streams& streams;
+    const Backend& backend;
+    Stream& stream;
     std::vector<at::Tensor> values;
     int origin = -1;
+    bool has_committed = false;
     // A kernel has failed. The device goes on with zeros, so that other processes are not left waiting.
     bool idle = false;
     at::Tensor nothing{};
     std::vector<ProfileEvent> events{};
   };
 
-  void run_steps(Run& run);
-  void run_step(size_t index, Run& run);
-  void profile_step(size_t index, Run& run);
+  bool attempt(const int& origin, c10::function_ref<void()> work);
+  void run_instructions(Run& run);
+  void start(int n, Run& run);
+  void compute(int n, Run& run);
+  void run_node(int n, Run& run);
+  void profile_node(int n, Run& run);
+  Exchange exchange_at(int n, const Run& run) const;
+  const PreparedNode::Local& local_of(int n, const Run& run) const;
   Location line_of(int origin) const;
   const at::Tensor& source_of(const Node& exchange, Run& run) const;
-  void commit(int64_t device);
+  void commit(Run& run);
   void agree_on_failure(Peers& peers);
   // Takes the exception that is being handled.
   void note_failure(int origin);
@@ -84,7 +93,7 @@ class Execution {
   std::vector<Input> inputs_;
   std::vector<c10::IValue> scalars_;
   std::vector<BufferPtr> outputs_;
-  size_t commit_point_;
+  Instruction::Kind commit_;
   std::atomic<bool> committed_{false};
   Transport transport_;
   std::mutex failure_mutex_;

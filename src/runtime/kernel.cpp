@@ -1,10 +1,8 @@
 #include "runtime/kernel.h"
 
-#include "runtime/pieces.h"
-
 namespace plait {
 
-at::Tensor Frame::new_result(int index) const { return empty_on(place, result_shapes[index], result_dtype(index)); }
+at::Tensor Frame::new_result(int index) const { return stream.empty(result_shapes[index], result_dtype(index)); }
 
 std::vector<Range> Frame::ranges(const Value& value, int64_t dim) const {
   return local_ranges(value.sharding.dims[dim], value.type.shape[dim], device);
@@ -12,12 +10,12 @@ std::vector<Range> Frame::ranges(const Value& value, int64_t dim) const {
 
 at::Tensor Frame::indices(const Value& value, int64_t dim) const {
   const int64_t count = local_size(value.sharding.dims[dim], value.type.shape[dim], device);
-  const at::Tensor all = empty_on(c10::kCPU, {count}, at::kLong);
-  auto* next = all.mutable_data_ptr<int64_t>();
-  for (const Range& range : ranges(value, dim)) {
-    for (int64_t i = range.start; i < range.stop; ++i) *next++ = i;
-  }
-  return all.to(place, at::kLong, /*non_blocking=*/true);
+  return stream.upload({count}, at::kLong, [&](const at::Tensor& all) {
+    auto* next = all.mutable_data_ptr<int64_t>();
+    for (const Range& range : ranges(value, dim)) {
+      for (int64_t i = range.start; i < range.stop; ++i) *next++ = i;
+    }
+  });
 }
 
 at::Tensor Frame::named(std::string_view name) const {
@@ -37,22 +35,22 @@ bool is_own(const at::Tensor& tensor) {
   // `use_count` is a relaxed load. Taking and dropping a reference orders what follows after the reads of the
   // device that let go last.
   static_cast<void>(c10::Storage(tensor.storage()));
-  return tensor.is_non_overlapping_and_dense();
+  const bool has_padded_rows =
+      tensor.dim() == 2 && tensor.stride(1) == 1 && tensor.stride(0) == ceil_div(tensor.size(1), 8) * 8;
+  return has_padded_rows || tensor.is_non_overlapping_and_dense();
 }
 
-Kernel make_kernel(const Graph& program, const Node& node, bool for_gpu) {
-  static const KernelTable table = [] {
-    KernelTable all;
-    for (const auto add : {add_view_kernels, add_factory_kernels, add_fused_kernels, add_random_kernels,
-                           add_vocabulary_kernels, add_matmul_kernels, add_attention_kernels, add_ring_kernels}) {
-      add(all);
-    }
-    return all;
-  }();
+KernelTable common_kernels() {
+  KernelTable all;
+  for (const auto add : {add_view_kernels, add_factory_kernels, add_vocabulary_kernels, add_grouped_mm_kernels,
+                         add_attention_kernels, add_ring_kernels})
+    add(all);
+  return all;
+}
+
+Kernel find_kernel(const KernelTable& table, const Graph& program, const Node& node) {
   const auto own = table.find(std::string(op_family(node.call->op)));
-  Kernel kernel = own != table.end() ? own->second(program, node) : nullptr;
-  if (!kernel) kernel = aten_kernel(node, for_gpu);
-  return for_gpu ? guarded_for_gpu(std::move(kernel), Op(program, node)) : kernel;
+  return own != table.end() ? own->second(program, node) : nullptr;
 }
 
 }  // namespace plait

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/ivalue.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <functional>
 #include <string>
@@ -10,8 +10,11 @@
 
 #include "compiler/ops/op.h"
 #include "runtime/dtype.h"
+#include "runtime/stream.h"
 
 namespace plait {
+
+class Backend;
 
 using Tensors = c10::SmallVector<at::Tensor, 6>;
 
@@ -20,8 +23,8 @@ struct Frame {
   const Graph& program;
   const Node& node;
   int64_t device;
-  // Where its tensors are.
-  c10::Device place;
+  const Backend& backend;
+  Stream& stream;
   const std::vector<Shape>& result_shapes;
   // The node's lifted arguments: numbers, or CPU tensors without dimensions.
   const c10::IValue* scalars;
@@ -52,25 +55,24 @@ using KernelMaker = std::function<Kernel(const Graph&, const Node&)>;
 // By op family.
 using KernelTable = std::unordered_map<std::string, KernelMaker>;
 
-// For any node that needs no other device.
-Kernel make_kernel(const Graph& program, const Node& node, bool for_gpu);
+// plait's kernels that are written in ATen's ops, and so serve every back end.
+KernelTable common_kernels();
+// Null if the table has none for the node.
+Kernel find_kernel(const KernelTable& table, const Graph& program, const Node& node);
 
 // The files of kernels/.
-// With `for_gpu`, an op that has no kernel there runs on the CPU.
-Kernel aten_kernel(const Node& node, bool for_gpu = false);
+c10::OperatorHandle aten_op(const Call& call);
+// Most ops are given contiguous operands, or with `takes_channels_last` images that lie so.
+Kernel aten_kernel(const Node& node, bool takes_channels_last = false);
 void add_view_kernels(KernelTable& table);
 void add_factory_kernels(KernelTable& table);
-void add_fused_kernels(KernelTable& table);
-void add_random_kernels(KernelTable& table);
 void add_vocabulary_kernels(KernelTable& table);
-void add_matmul_kernels(KernelTable& table);
+void add_grouped_mm_kernels(KernelTable& table);
 void add_attention_kernels(KernelTable& table);
 void add_ring_kernels(KernelTable& table);
-void random_on_gpu(Frame& frame, const std::string& distribution);
-// The kernel, after a check of any data that would make a GPU assert.
-Kernel guarded_for_gpu(Kernel kernel, const Op& op);
-// The kernel, on copies of the operands if they are on a GPU.
-Kernel on_cpu(Kernel kernel);
+void grouped_mm_by_loop(Frame& frame);
+// The tensor of a grouped matmul whose first dimension is the groups.
+const Value& grouped_by(const Frame& frame);
 
 // A maker for a kernel that needs no preparation.
 inline KernelMaker always(const Kernel& kernel) {

@@ -1,10 +1,8 @@
 #include "runtime/pieces.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/add.h>
 #include <ATen/ops/bitwise_and.h>
 #include <ATen/ops/bitwise_or.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 #include <ATen/ops/mul.h>
@@ -12,6 +10,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "runtime/cpu/plain_sum.h"
 #include "runtime/dtype.h"
 
 namespace plait {
@@ -54,6 +53,12 @@ c10::Scalar extreme(DType dtype, bool highest) {
   return highest ? top : -top - 1;
 }
 
+void fill_shard(const at::Tensor& shard, const at::Tensor& whole, const Sharding& sharding, int64_t device) {
+  for (const Piece& piece :
+       reshard_pieces(whole.sizes().vec(), Sharding::replicated(whole.dim()), sharding, device))
+    reduce_into(target_part(shard, piece), source_part(whole, piece));
+}
+
 }  // namespace
 
 Window source_part(const at::Tensor& shard, const Piece& piece) {
@@ -65,9 +70,8 @@ Window target_part(const at::Tensor& shard, const Piece& piece) {
 }
 
 void reduce_into(const Window& window, c10::ArrayRef<Window> parts, Reduction reduction) {
-  const auto is_on_cpu = [](const Window& part) { return part.base->is_cpu(); };
   const bool sums = parts.size() == 1 || reduction == Reduction::sum;
-  if (sums && std::ranges::all_of(parts, is_on_cpu) && try_plain_sum(window, parts)) return;
+  if (sums && cpu::try_plain_sum(window, parts)) return;
   const at::Tensor target = window.tensor();
   if (parts.size() == 1) {
     target.copy_(parts[0].tensor());
@@ -91,13 +95,8 @@ void fill_with_identity(const at::Tensor& target, Reduction reduction) {
   }
 }
 
-at::Tensor empty_on(c10::Device place, c10::IntArrayRef shape, c10::ScalarType dtype) {
-  if (place.is_cpu()) return at::detail::empty_cpu(shape, dtype);
-  return at::empty(shape, at::device(place).dtype(dtype));
-}
-
-at::Tensor empty_in_order_of(const at::Tensor& like, const Shape& shape) {
-  if (like.is_contiguous()) return empty_on(like.device(), shape, like.scalar_type());
+at::Tensor empty_in_order_of(Stream& stream, const at::Tensor& like, const Shape& shape) {
+  if (like.is_contiguous()) return stream.empty(shape, like.scalar_type());
   const auto distance = [&](int64_t d) {
     return like.stride(d) == 0 ? std::numeric_limits<int64_t>::max() : like.stride(d);
   };
@@ -108,15 +107,17 @@ at::Tensor empty_in_order_of(const at::Tensor& like, const Shape& shape) {
         strides[d] *= std::max<int64_t>(shape[inner], 1);
     }
   }
-  return restrided(empty_on(like.device(), shape, like.scalar_type()), shape, strides, 0);
+  return stream.empty(shape, strides, like.scalar_type());
+}
+
+at::Tensor take_shard(Stream& stream, const at::Tensor& whole, const Sharding& sharding, int64_t device) {
+  return stream.upload(local_shape(sharding, whole.sizes().vec(), device), whole.scalar_type(),
+                       [&](const at::Tensor& shard) { fill_shard(shard, whole, sharding, device); });
 }
 
 at::Tensor take_shard(const at::Tensor& whole, const Sharding& sharding, int64_t device) {
-  const Shape shape = whole.sizes().vec();
-  at::Tensor shard = at::detail::empty_cpu(local_shape(sharding, shape, device), whole.scalar_type());
-  for (const Piece& piece : reshard_pieces(shape, Sharding::replicated(shape.size()), sharding, device)) {
-    reduce_into(target_part(shard, piece), source_part(whole, piece));
-  }
+  at::Tensor shard = whole.new_empty(local_shape(sharding, whole.sizes().vec(), device));
+  fill_shard(shard, whole, sharding, device);
   return shard;
 }
 

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "runtime/stream.h"
 #include "runtime/strides.h"
 #include "sharding/exchange.h"
 
@@ -16,12 +17,12 @@ void reduce_into(const Window& target, c10::ArrayRef<Window> parts, Reduction re
 // Fills with the value that changes nothing in a reduction.
 void fill_with_identity(const at::Tensor& target, Reduction reduction);
 
-at::Tensor empty_on(c10::Device place, c10::IntArrayRef shape, c10::ScalarType dtype);
-
 // A new tensor whose dimensions lie in memory in the order of `like`'s, which keeps copies between them fast.
-at::Tensor empty_in_order_of(const at::Tensor& like, const Shape& shape);
+at::Tensor empty_in_order_of(Stream& stream, const at::Tensor& like, const Shape& shape);
 
-// A copy of a device's shard of a whole tensor.
+// On the stream's device: a copy of a device's shard of a whole tensor.
+at::Tensor take_shard(Stream& stream, const at::Tensor& whole, const Sharding& sharding, int64_t device);
+// The same on the host.
 at::Tensor take_shard(const at::Tensor& whole, const Sharding& sharding, int64_t device);
 
 }  // namespace plait

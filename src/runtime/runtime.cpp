@@ -18,14 +18,17 @@ constexpr size_t kMaxQueued = 2;
 
 }  // namespace
 
-Runtime::Runtime(const std::vector<c10::Device>& places, Peers* peers)
-    : hardware_(places),
-      reach_{{std::ssize(places), peers != nullptr ? peers->rank() : 0, peers != nullptr ? peers->count() : 1,
-              hardware_.on_gpus()},
-             peers == nullptr && std::ssize(places) <= usable_cores(),
+Runtime::Runtime(std::unique_ptr<Backend> backend, int64_t devices, Peers* peers)
+    : backend_(std::move(backend)),
+      reach_{{devices, peers != nullptr ? peers->rank() : 0, peers != nullptr ? peers->count() : 1,
+              &backend_->platform()},
+             peers == nullptr && devices <= usable_cores(),
              peers} {
-  if (peers != nullptr) peers->receive_into(hardware_.pool(0));
-  for (const int64_t device : topology().local_devices()) workers_.emplace_back([this, device] { work(device); });
+  if (peers != nullptr) peers->receive_into(backend_->pool_for_arrivals());
+  const int threads = std::max(1, at::get_num_threads() / static_cast<int>(devices));
+  for (const int64_t device : topology().local_devices())
+    workers_.emplace_back([=, this] { work(device, threads); });
+  if (backend_->platform().is_asynchronous) workers_.emplace_back([this] { watch(); });
 }
 
 Runtime::~Runtime() {
@@ -35,6 +38,7 @@ Runtime::~Runtime() {
     stopping_ = true;
   }
   launched_.notify_all();
+  queued_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
@@ -81,10 +85,11 @@ std::vector<std::unique_ptr<Execution>> Runtime::take_failed() {
   return std::exchange(failed_, {});
 }
 
-void Runtime::work(int64_t device) {
+void Runtime::work(int64_t device, int threads) {
   c10::setThreadName(concat("plait device ", device));
-  const int64_t local = device - topology().first_device();
-  hardware_.adopt_this_thread(local);
+  use_threads(threads);
+  Stream& stream = backend_->stream(device - topology().first_device());
+  stream.adopt_this_thread();
   const c10::NoGradGuard no_grad;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
 
@@ -95,39 +100,65 @@ void Runtime::work(int64_t device) {
     Launched& launched = queue_[number - finished_count_ - 1];
     const bool dropped = first_failure_ != 0 && number > first_failure_;
     lock.unlock();
-    const bool succeeded = !dropped && launched.execution->run(device, hardware_.streams(local));
+    Mark done;
+    const bool succeeded = !dropped && launched.execution->run(device, *backend_, stream, done);
     lock.lock();
 
-    if (!succeeded && !dropped) {
-      if (first_failure_ == 0 || number < first_failure_) first_failure_ = number;
-      // Other devices may have gone on, and be waiting for this one there.
-      for (size_t i = number - finished_count_; i < queue_.size(); ++i) queue_[i].execution->abort();
-    }
+    if (!succeeded && !dropped) note_failed(number);
     launched.succeeded &= succeeded;
-    if (--launched.devices_running == 0) retire_oldest();
+    if (done) launched.queued.push_back(std::move(done));
+    if (--launched.devices_running == 0) retire_finished();
   }
 }
 
-void Runtime::retire_oldest() {
-  Launched& launched = queue_.front();
-  if (const Reach& reach = launched.execution->reach(); reach.links != nullptr)
-    reach.links->note_finish(reach.number);
-  if (launched.succeeded) {
-    launched.execution->executable().has_run = true;
-    ++metrics_.executions;
-    metrics_.counts.add(launched.execution->executable().counts);
-  } else {
-    failed_.push_back(std::move(launched.execution));
+void Runtime::watch() {
+  c10::setThreadName("plait streams");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    queued_.wait(lock, [&] { return stopping_ || (!queue_.empty() && queue_.front().devices_running == 0); });
+    if (stopping_) return;
+    Launched& oldest = queue_.front();
+    lock.unlock();
+    bool succeeded = true;
+    for (const Mark& done : oldest.queued) succeeded &= oldest.execution->wait_for(done);
+    for (int64_t local = 0; succeeded && local < topology().local_count; ++local)
+      backend_->stream(local).release_finished();
+    lock.lock();
+    if (!succeeded) note_failed(finished_count_ + 1);
+    oldest.succeeded &= succeeded;
+    oldest.queued.clear();
+    retire_finished();
   }
-  queue_.pop_front();
-  ++finished_count_;
-  finished_.notify_all();
+}
+
+void Runtime::note_failed(uint64_t number) {
+  if (first_failure_ == 0 || number < first_failure_) first_failure_ = number;
+  // Other devices may have gone on, and be waiting for this one there.
+  for (size_t i = number - finished_count_; i < queue_.size(); ++i) queue_[i].execution->abort();
+}
+
+void Runtime::retire_finished() {
+  for (; !queue_.empty() && queue_.front().devices_running == 0; queue_.pop_front()) {
+    Launched& launched = queue_.front();
+    if (!launched.queued.empty()) return queued_.notify_one();
+    if (const Reach& reach = launched.execution->reach(); reach.links != nullptr)
+      reach.links->note_finish(reach.number);
+    ++finished_count_;
+    if (launched.succeeded && (first_failure_ == 0 || finished_count_ < first_failure_)) {
+      launched.execution->executable().has_run = true;
+      ++metrics_.executions;
+      metrics_.counts.add(launched.execution->executable().counts);
+    } else {
+      failed_.push_back(std::move(launched.execution));
+    }
+    finished_.notify_all();
+  }
 }
 
 Metrics Runtime::metrics() {
   const std::scoped_lock lock(mutex_);
   Metrics now = metrics_;
-  now.peak_bytes = hardware_.memory_use().peak;
+  now.peak_bytes = backend_->memory_use().peak;
   return now;
 }
 
@@ -139,7 +170,7 @@ void Runtime::set_counts(const Metrics& counts) {
 void Runtime::reset_metrics() {
   const std::scoped_lock lock(mutex_);
   metrics_ = {};
-  hardware_.reset_peak();
+  backend_->reset_peak();
 }
 
 }  // namespace plait

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "runtime/execution.h"
-#include "runtime/hardware.h"
 
 namespace plait {
 
@@ -22,14 +21,14 @@ struct Metrics {
 
 class Runtime {
  public:
-  // One place for each local device. `peers` is null if this is the only process.
-  explicit Runtime(const std::vector<c10::Device>& places, Peers* peers = nullptr);
+  // `peers` is null if this is the only process.
+  Runtime(std::unique_ptr<Backend> backend, int64_t devices, Peers* peers = nullptr);
   ~Runtime();
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
 
   const Topology& topology() const { return reach_.topology; }
-  Hardware& hardware() { return hardware_; }
+  Backend& backend() { return *backend_; }
   // Before the first launch.
   void use_links(GpuLinks& links) { reach_.links = &links; }
   GpuLinks* links() const { return reach_.links; }
@@ -59,16 +58,23 @@ class Runtime {
     std::unique_ptr<Execution> execution;
     int64_t devices_running;
     bool succeeded = true;
+    // The ends of what the devices have queued.
+    std::vector<Mark> queued{};
   };
 
-  void work(int64_t device);
-  void retire_oldest();
+  void work(int64_t device, int threads);
+  // Waits for queued work in the workers' stead, so that those go straight on to the next execution.
+  void watch();
+  // These need the mutex.
+  void note_failed(uint64_t number);
+  void retire_finished();
 
-  Hardware hardware_;
+  std::unique_ptr<Backend> backend_;
   Reach reach_;
 
   std::mutex mutex_;
   std::condition_variable launched_;
+  std::condition_variable queued_;
   std::condition_variable finished_;
   // Executions are numbered from 1; the queue holds those after `finished_count_`.
   std::deque<Launched> queue_;

@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "compiler/compile.h"
+#include "compiler/target.h"
 
 namespace plait {
 
@@ -11,14 +11,14 @@ struct Topology {
   int64_t local_count = 1;
   int64_t process = 0;
   int64_t process_count = 1;
-  bool on_gpus = false;
+  const Platform* platform = &kCpu;
 
   int64_t device_count() const { return local_count * process_count; }
   int64_t first_device() const { return local_count * process; }
   int64_t process_of(int64_t device) const { return device / local_count; }
   bool is_local(int64_t device) const { return process_of(device) == process; }
   auto local_devices() const { return std::views::iota(first_device(), first_device() + local_count); }
-  Target target() const { return Target::of(local_count, process_count > 1, on_gpus); }
+  Target target() const { return Target(*platform, local_count, process_count); }
 };
 
 }  // namespace plait

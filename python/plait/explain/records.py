@@ -68,6 +68,8 @@ class Event:
     seconds: float
     #: On a device of the stage, while it runs.
     bytes_in_use: int
+    #: What it reads and writes.
+    bytes_moved: int
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """From a dry run's programs to a report."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,8 +14,6 @@ from plait.explain.records import Collective, Event, Finding, MeshLayout, Parame
 from plait.explain.report import Report
 
 _Estimate = dict[str, Any]
-# Large all-reduces are a scatter and a gather. The second half is no collective of its own.
-_SECOND_HALF = "rest_of_all_reduce"
 
 
 def make_report(
@@ -34,7 +31,7 @@ def make_report(
     timeline = tuple(_timeline(dry_run.programs, estimates, held_bytes))
     # What all stages do is listed for each.
     nodes = [event for each in estimates for event in {event["node"]: event for event in each["events"]}.values()]
-    collectives = _collectives(nodes)
+    collectives = [_collective(about) for each in estimates for about in each["collectives"]]
     parameters = tuple(_parameters(dry_run, meshes, devices))
     needless = [each for program in dry_run.programs if blames for each in program.needless_annotations(cluster)]
     received: Counter[int] = Counter()
@@ -65,10 +62,12 @@ def _timeline(programs: Sequence[_C.Program], estimates: Sequence[_Estimate], he
         untouched = max(held - min(program.resident_bytes() + made, first["input_bytes"]), 0)
         for event in estimate["events"]:
             kind = event["collective"]["kind"] if event["collective"] else "none"
-            name = event["op"] if kind == "none" else "all_reduce" if kind == _SECOND_HALF else kind
+            name = event["op"] if kind == "none" else kind
             where = event["module"], event["line"], event["stage"]
             in_use = untouched + event["bytes_in_use"]
-            yield Event(name, kind != "none", *where, start + event["start"], event["seconds"], in_use)
+            yield Event(
+                name, kind != "none", *where, start + event["start"], event["seconds"], in_use, event["bytes_moved"]
+            )
             held = in_use if event["stage"] == 0 else held
         start += estimate["seconds"]
         made += first["output_bytes"]
@@ -78,24 +77,10 @@ def _spec(placement: dict[str, Any]) -> Spec:
     return tuple(map(tuple, placement["spec"]))
 
 
-def _collectives(nodes: Sequence[dict[str, Any]]) -> list[Collective]:
-    found: list[Collective] = []
-    halves: dict[tuple[object, ...], list[int]] = {}
-    for node in nodes:
-        about = node["collective"]
-        if not about or about["kind"] == "none":
-            continue
-        source, target = _spec(about["source"]), _spec(about["target"])
-        if about["kind"] == _SECOND_HALF:
-            if waiting := halves.get((about["type"], source, node["line"], node["module"])):
-                first = found[index := waiting.pop()]
-                found[index] = dataclasses.replace(first, target=target, bytes=first.bytes + about["bytes"])
-            continue
-        if about["kind"] == "all_reduce" and source != target:
-            halves.setdefault((about["type"], target, node["line"], node["module"]), []).append(len(found))
-        what = about["kind"], tuple(about["axes"]), about["bytes"], about["type"], source, target
-        found.append(Collective(*what, node["module"], node["line"], tuple(about["annotations"])))
-    return found
+def _collective(about: dict[str, Any]) -> Collective:
+    what = about["kind"], tuple(about["axes"]), about["bytes"], about["type"]
+    specs = _spec(about["source"]), _spec(about["target"])
+    return Collective(*what, *specs, about["module"], about["line"], tuple(about["annotations"]))
 
 
 def _parameters(dry_run: DryRun, meshes: list[_C.Mesh], devices: int) -> Iterator[Parameter]:

@@ -36,6 +36,8 @@ def _is_repeatable(node: Node) -> bool:
         "plait",
     ):
         return False
+    if "attention_overrideable" in node.target.name():
+        return False  # it hands its random state to backward by way of the host
     results = list(tensors_in(node.meta.get("val")))
     if torch.Tag.nondeterministic_seeded in node.target.tags:
         return all(result.device.type == "plait" for result in results)

@@ -77,7 +77,7 @@ void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* t
     Flush::Fingerprints wanted;
     for (const Key& theirs : peers_.share(kAgreement, own, kActivity)) wanted.insert(theirs.begin(), theirs.end());
     trace.merge(flush->take_back());
-    flush = std::make_unique<Flush>(trace, target, Flush::Scope::shared, wanted);
+    flush = std::make_unique<Flush>(trace, target, Flush::Extent::shared, wanted);
     summaries = peers_.share(kAgreement, summary(*flush), kActivity);
   }
   const bool same_ops = all_agree(summaries, kOps);

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "base/message.h"
+#include "device/launch/host_integers.h"
 #include "device/record/backward_lines.h"
 #include "device/record/recorder.h"
 #include "runtime/threads.h"
@@ -32,15 +33,15 @@ std::exception_ptr too_late_to_undo(const std::exception_ptr& cause) {
 
 }  // namespace
 
-Engine::Engine(const std::vector<c10::Device>& places, Peers* peers)
-    : peers_(peers), runtime_(places, peers), programs_(topology()) {
+Engine::Engine(std::unique_ptr<Backend> backend, int64_t devices, Peers* peers)
+    : peers_(peers), runtime_(std::move(backend), devices, peers), programs_(topology(), runtime_.backend()) {
   if (peers != nullptr) agreement_ = new Agreement(*peers, runtime_);
 }
 
-void Engine::start(const std::vector<c10::Device>& places, Peers* peers) {
+void Engine::start(std::unique_ptr<Backend> backend, int64_t devices, Peers* peers) {
   PLAIT_ASSERT(!started());
   watch_for_forks();
-  engine = new Engine(places, peers);
+  engine = new Engine(std::move(backend), devices, peers);
 }
 
 bool Engine::started() { return engine != nullptr; }
@@ -91,6 +92,19 @@ bool Engine::runs_only_ancestors(const Lazy& value, const Cell& cell) {
   return !value.from_parameter && cell.written_in != epoch_ && ++partial_flushes_ <= kMaxPartialFlushes;
 }
 
+std::optional<bool> Engine::decide_on_host(const at::Tensor& tensor) {
+  if (diverted_ != nullptr || tensor.scalar_type() != at::kBool) return std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  raise_if_failed();
+  const LazyPtr value = cell_of(tensor).content().value;
+  if (!value || !value->is_pending() || value->type->dtype != DType::boolean || value->type->bytes() != 1)
+    return std::nullopt;
+  // Another process may have computed an ancestor, and then needs this one's help.
+  if (peers_ != nullptr && Flush::is_shared(trace_, value.get())) return std::nullopt;
+  const at::Tensor decided = evaluate_on_host(trace_, *value);
+  return decided.defined() ? std::optional(*decided.const_data_ptr<bool>()) : std::nullopt;
+}
+
 void Engine::materialize(const at::Tensor& tensor) {
   TORCH_CHECK(diverted_ == nullptr, kCannotRun);
   const Location line = locate();
@@ -122,16 +136,16 @@ void Engine::launch(const Lazy* target) {
     // Every process then knows of the same failures.
     runtime_.wait_for_commits();
     raise_if_failed();
-    launch(target, Flush::Scope::shared);
+    launch(target, Flush::Extent::shared);
     if (target != nullptr) return;
   }
-  launch(target, Flush::Scope::all);
+  launch(target, Flush::Extent::all);
 }
 
-void Engine::launch(const Lazy* target, Flush::Scope scope) {
-  const bool shared = scope == Flush::Scope::shared;
+void Engine::launch(const Lazy* target, Flush::Extent extent) {
+  const bool shared = extent == Flush::Extent::shared;
   const bool by_all = shared || peers_ == nullptr;
-  auto flush = std::make_unique<Flush>(trace_, target, scope);
+  auto flush = std::make_unique<Flush>(trace_, target, extent);
   std::unique_ptr<Execution> execution;
   try {
     if (shared) agreement_->agree(flush, trace_, target);
@@ -185,10 +199,10 @@ void Engine::raise_if_failed() {
     serial = static_cast<Flush&>(*first.undo).running()[std::max(first.failure->origin, 0)]->serial;
   } else {
     error = too_late_to_undo(error);
-    for (const BufferPtr& output : first.outputs()) output->error = error;
   }
   for (auto execution = failed.rbegin(); execution != failed.rend(); ++execution) {
     if ((*execution)->undo) trace_.merge(static_cast<Flush&>(*(*execution)->undo).take_back());
+    for (const BufferPtr& output : (*execution)->outputs()) output->error = (*execution)->undo ? nullptr : error;
   }
   trace_.fail_from(serial, error);
   std::rethrow_exception(error);

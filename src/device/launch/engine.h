@@ -23,7 +23,7 @@ class Engine {
  public:
   // Once a process.
   // `peers` is null if it is the only one.
-  static void start(const std::vector<c10::Device>& places, Peers* peers);
+  static void start(std::unique_ptr<Backend> backend, int64_t devices, Peers* peers);
   static bool started();
   static Engine& get();
 
@@ -38,6 +38,8 @@ class Engine {
   void wait();
   // Waits until the tensor's storage is on the host or computed.
   void materialize(const at::Tensor& tensor);
+  // The one bool in the tensor's storage, if that needs no device. See host_integers.h.
+  std::optional<bool> decide_on_host(const at::Tensor& tensor);
   Report report();
   void reset_report();
 
@@ -70,6 +72,8 @@ class Engine {
 
   // Says which line of the user's code is running on this thread.
   Location (*locate)() = [] { return Location::unknown; };
+  // Runs a wait that may have been called with Python's GIL, which PyTorch's kernels on a GPU may need.
+  void (*without_gil)(c10::function_ref<void()>) = [](c10::function_ref<void()> wait) { wait(); };
   // Called before an error from a Meta kernel or a user's function is passed over. Ctrl-C must not be.
   bool (*dismiss)(const std::exception&) = [](const std::exception& /*error*/) { return true; };
 
@@ -77,7 +81,7 @@ class Engine {
   friend class Recorder;
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
-  Engine(const std::vector<c10::Device>& places, Peers* peers);
+  Engine(std::unique_ptr<Backend> backend, int64_t devices, Peers* peers);
 
   std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
   void free_for_training(const at::Tensor& tensor);
@@ -85,7 +89,7 @@ class Engine {
   Trace& current_trace() { return diverted_ != nullptr ? *diverted_ : trace_; }
   bool runs_only_ancestors(const Lazy& value, const Cell& cell);
   void launch(const Lazy* target);
-  void launch(const Lazy* target, Flush::Scope scope);
+  void launch(const Lazy* target, Flush::Extent extent);
   void raise_if_failed();
 
   std::mutex mutex_;

@@ -49,8 +49,8 @@ std::vector<ValueId> add_nodes(Graph& graph, const Signature& signature, Node no
 
 }  // namespace
 
-Flush::Flush(Trace& trace, const Lazy* target, Scope scope, const Fingerprints& also) : stamp_(next_stamp()) {
-  select(trace, target, scope, also);
+Flush::Flush(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also) : stamp_(next_stamp()) {
+  select(trace, target, extent, also);
   number_values(also);
 }
 
@@ -73,7 +73,7 @@ Lazy& Flush::visit(const LazyPtr& value) const {
   return *value;
 }
 
-void Flush::select(Trace& trace, const Lazy* target, Scope scope, const Fingerprints& also) {
+void Flush::select(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also) {
   const auto wanted = [&](const LazyPtr& value) {
     Lazy& result = visit(value);
     const bool for_others = also.contains(result.fingerprint);
@@ -87,15 +87,15 @@ void Flush::select(Trace& trace, const Lazy* target, Scope scope, const Fingerpr
     const Entry& entry = trace.entries[i];
     // An op with no result is there for its effect, such as an assertion.
     const bool live = entry.results.empty() ? target == nullptr : std::ranges::count_if(entry.results, wanted) > 0;
-    const bool in_scope =
-        scope == Scope::all || target != nullptr || has_shared_part(entry) ||
+    const bool in_extent =
+        extent == Extent::all || target != nullptr || has_shared_part(entry) ||
         std::ranges::any_of(entry.results, [](const LazyPtr& result) { return result->feeds_shared; });
     const Fate otherwise = live || target != nullptr ? Fate::stays : Fate::dies;
-    fates[i] = live && in_scope ? Fate::runs : otherwise;
+    fates[i] = live && in_extent ? Fate::runs : otherwise;
     for (const LazyPtr& operand : entry.operands) {
       visit(operand).needed |= live;
       operand->kept |= fates[i] == Fate::stays;
-      operand->feeds_shared |= in_scope;
+      operand->feeds_shared |= in_extent;
     }
   }
   if (target == nullptr) taken_.writes = std::exchange(trace.writes, {});
@@ -119,7 +119,7 @@ void Flush::number_values(const Fingerprints& also) {
   ValueId next = 0;
   key_.reserve(running_.size() * 6);
   for (const Entry* entry : running_) {
-    key_.push_back(entry->signature->id);
+    key_.push_back(entry->signature->id ^ static_cast<int64_t>(entry->phase));
     for (const LazyPtr& operand : entry->operands) {
       if (operand->id < 0) {
         operand->id = next++;
@@ -160,16 +160,17 @@ Graph Flush::graph() const {
                                        operand->parameter,
                                        operand->per_device,
                                        {},
-                                       without_module(operand->annotated_at)}));
+                                       operand->annotated_at}));
       operands.push_back(ids[operand->id]);
     }
-    const Node node{nullptr, std::move(operands), {}, scalar_count, origin, entry.location};
+    const Node node{nullptr,        std::move(operands),           {}, scalar_count, origin,
+                    entry.location, {entry.module, 0, entry.phase}};
     for (const ValueId result : add_nodes(graph, *entry.signature, node)) ids.push_back(result);
-    if (entry.signature->constraint)
-      graph.values.back().annotated_at = without_module(entry.results[0]->annotated_at);
+    if (entry.signature->constraint) graph.values.back().annotated_at = entry.results[0]->annotated_at;
     scalar_count += static_cast<int>(entry.scalars.size());
   }
   for (const LazyPtr& output : outputs_) graph.outputs.push_back(ids[output->id]);
+  complete_scopes(graph);
   return graph;
 }
 

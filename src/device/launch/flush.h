@@ -12,13 +12,13 @@ class Flush final : public Execution::Undo {
  public:
   // An op is shared if it depends on a tensor that is per-device or split, or on one that automatic sharding
   // may split. The others each process can run alone.
-  enum class Scope : uint8_t { all, shared };
+  enum class Extent : uint8_t { all, shared };
   using Fingerprints = std::unordered_set<uint64_t>;
 
   // With a `target`, takes only its ancestors, and leaves the rest pending. Without, computes the values that are
   // still held and empties the trace, except that a shared flush leaves the ops that lead to no shared one.
   // `also` are values that other processes hold.
-  Flush(Trace& trace, const Lazy* target, Scope scope = Scope::all, const Fingerprints& also = {});
+  Flush(Trace& trace, const Lazy* target, Extent extent = Extent::all, const Fingerprints& also = {});
 
   // Whether the target, or without one any op on the trace, is shared.
   static bool is_shared(const Trace& trace, const Lazy* target);
@@ -47,7 +47,7 @@ class Flush final : public Execution::Undo {
  private:
   // Resets the value's scratch space if this flush has not seen it yet.
   Lazy& visit(const LazyPtr& value) const;
-  void select(Trace& trace, const Lazy* target, Scope scope, const Fingerprints& also);
+  void select(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also);
   void number_values(const Fingerprints& also);
 
   uint64_t stamp_;

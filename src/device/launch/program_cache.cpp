@@ -44,9 +44,10 @@ std::shared_ptr<const Executable> ProgramCache::get(const Flush& flush, bool by_
   if (const auto* known = programs_.find(key)) return *known;
   Graph graph = graph_of(flush, by_all);
   if (!warned_ && !graph.nodes.empty()) watch_for_recompiling(graph);
-  auto executable = std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_);
+  auto executable =
+      std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_, backend_);
   ++compiles;
-  const size_t cost = (executable->steps.size() + 4) * (topology_.local_count + 1);
+  const size_t cost = (executable->nodes.size() + 4) * (topology_.local_count + 1);
   return programs_.insert(key, executable, std::min(cost, kMaxProgramCost));
 }
 

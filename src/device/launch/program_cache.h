@@ -10,7 +10,7 @@ namespace plait {
 
 class ProgramCache {
  public:
-  explicit ProgramCache(const Topology& topology) : topology_(topology) {}
+  ProgramCache(const Topology& topology, const Backend& backend) : topology_(topology), backend_(backend) {}
 
   // `by_all` if every process is to run the flush. Only then can shardings be chosen for it.
   std::shared_ptr<const Executable> get(const Flush& flush, bool by_all);
@@ -30,6 +30,7 @@ class ProgramCache {
   void watch_for_recompiling(const Graph& graph);
 
   Topology topology_;
+  const Backend& backend_;
   std::optional<AutoSharding> automatic_;
   // The cost of a program is its nodes, for every device and once more: some hundred megabytes in all.
   static constexpr size_t kCapacity = 600'000;

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "compiler/compile.h"
+#include "device/record/backward_lines.h"
 
 namespace plait {
 
@@ -16,11 +17,14 @@ void DryRun::remember(Cell& cell) {
   if (cell.content().value) ++cell.content().value->holders;
 }
 
-Location DryRun::within_module(Location line) {
-  if (line == Location::unknown || module_.empty()) return line;
-  const auto [entry, added] = lines_.try_emplace({line, module_});
-  if (added) entry->second = with_module(line, module_);
-  return entry->second;
+ModuleName DryRun::current_module(bool has_line) {
+  if (has_line) {
+    forward_modules_.try_emplace(last_autograd_node(), module_);
+    return module_;
+  }
+  const std::optional<uint64_t> node = running_autograd_node();
+  const auto known = node ? forward_modules_.find(*node) : forward_modules_.end();
+  return known != forward_modules_.end() ? known->second : ModuleName::unknown;
 }
 
 std::unique_ptr<Flush> DryRun::flush(Trace& trace) {

@@ -25,9 +25,10 @@ class DryRun {
   bool has_made(const Cell& cell) const { return cell.number >= first_cell_; }
   // Before a cell is read or changed.
   void remember(Cell& cell);
-  // The line, together with the module that is running.
-  Location within_module(Location line);
-  void enter_module(std::string name) { module_ = std::move(name); }
+  // For an op that is being recorded. One that has no line of its own is on autograd's thread, and gets the module
+  // of the forward op that it differentiates.
+  ModuleName current_module(bool has_line);
+  void enter_module(std::string name) { module_ = intern_module(std::move(name)); }
 
   // In place of a full flush. The trace keeps its entries, so that what depends on no parameter can still be
   // computed.
@@ -52,8 +53,9 @@ class DryRun {
   std::vector<Write> earlier_writes_;
   std::unordered_map<const Cell*, Before> before_;
   std::vector<LazyPtr> placed_;
-  std::string module_;
-  std::map<std::pair<Location, std::string>, Location> lines_;
+  ModuleName module_ = ModuleName::unknown;
+  // By autograd's number for a node.
+  std::unordered_map<uint64_t, ModuleName> forward_modules_;
   std::vector<PlannedProgram> programs_;
 };
 

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "base/cache.h"
+#include "device/record/integer_range.h"
 #include "runtime/buffer.h"
 
 namespace plait {
@@ -52,8 +53,8 @@ struct Lazy {
   bool invites_splitting = false;
   // The trace's epoch at which its upload was last counted.
   uint64_t counted_in = 0;
-  // The least and greatest element of integers that came from the host, so that a bad id is refused at the call.
-  std::optional<std::pair<int64_t, int64_t>> extremes;
+  // For int64 that came from the host, or from ops whose results have known bounds.
+  std::optional<IntegerRange> range;
   // That of the entry that made it.
   uint64_t serial = 0;
   // See fingerprint.h.

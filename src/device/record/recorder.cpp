@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <span>
 
+#include "device/launch/host_integers.h"
 #include "device/record/backward_lines.h"
 #include "device/record/fingerprint.h"
 #include "ir/ops.h"
@@ -42,8 +43,13 @@ at::Tensor view_on_host(const at::Tensor& whole, const Layout& layout, const at:
   return memory.as_strided(view.sizes(), view.strides(), memory.storage_offset() + view.storage_offset());
 }
 
-Recorder::Recorder() : engine_(Engine::get()), location_(engine_.locate()), lock_(engine_.mutex_) {
-  location_ = with_backward_line(engine_.dry_run_ ? engine_.dry_run_->within_module(location_) : location_);
+Recorder::Recorder()
+    : engine_(Engine::get()),
+      location_(engine_.locate()),
+      phase_(in_backward() ? Phase::backward : Phase::forward),
+      lock_(engine_.mutex_) {
+  if (engine_.dry_run_) module_ = engine_.dry_run_->current_module(location_ != Location::unknown);
+  location_ = with_backward_line(location_);
 }
 
 Cell& Recorder::touch(const at::Tensor& tensor) {
@@ -83,7 +89,12 @@ const Lazies& Recorder::append(SignaturePtr signature, Lazies operands, Scalars 
     result.of_weights = has_weight && !has_data;
     result.invites_splitting = has_weight && has_data && engine_.chooses_shardings_;
     result.per_device = signature->per_device.value_or(per_device);
-    if (signature->keeps_elements) result.extremes = operands[0]->extremes;
+    if (layout->type.dtype == DType::int64 && layout->type.bytes() > 0) {
+      c10::SmallVector<RangedOperand, 4> ranged;
+      for (const LazyPtr& operand : operands) ranged.push_back({operand->type.get(), operand->range});
+      result.range =
+          range_of_result(*signature->call, static_cast<int>(results.size()) - 1, layout->type, ranged, scalars);
+    }
   }
   std::vector<Entry>& entries = engine_.current_trace().entries;
   engine_.uses_parameters_ |= from_parameter || signature->parameter;
@@ -94,7 +105,7 @@ const Lazies& Recorder::append(SignaturePtr signature, Lazies operands, Scalars 
     engine_.too_long_ = true;
   return entries
       .emplace_back(std::move(signature), std::move(operands), std::move(results), std::move(scalars), location_,
-                    ++engine_.serial_, fingerprint)
+                    module_, phase_, ++engine_.serial_, fingerprint)
       .results;
 }
 
@@ -103,13 +114,17 @@ at::Tensor Recorder::assemble(const Buffer& buffer) {
                          [&](int64_t device) { return engine_.agreement_->fetch(buffer, device); });
 }
 
+void Recorder::find_exact_range(Lazy& value) {
+  // One process may have computed an ancestor alone, and all must record the same ops.
+  if (engine_.peers() != nullptr || value.type->dtype != DType::int64 || value.type->bytes() == 0) return;
+  const at::Tensor known = evaluate_on_host(engine_.current_trace(), value);
+  if (known.defined()) value.range = IntegerRange::of(std::span(known.const_data_ptr<int64_t>(), known.numel()));
+}
+
 LazyPtr Recorder::upload(at::Tensor snapshot) {
   auto value = std::make_shared<Lazy>(std::make_shared<TensorType>(type_of(snapshot)));
-  if (snapshot.scalar_type() == at::kLong && snapshot.numel() > 0 && snapshot.is_contiguous()) {
-    const auto [least, greatest] =
-        std::ranges::minmax(std::span(snapshot.const_data_ptr<int64_t>(), snapshot.numel()));
-    value->extremes = {least, greatest};
-  }
+  if (snapshot.scalar_type() == at::kLong && snapshot.numel() > 0 && snapshot.is_contiguous())
+    value->range = IntegerRange::of(std::span(snapshot.const_data_ptr<int64_t>(), snapshot.numel()));
   if (engine_.peers() != nullptr) value->fingerprint = hash_of(snapshot);
   value->host = std::move(snapshot);
   return value;
@@ -217,6 +232,7 @@ void Recorder::store(Cell& cell, LazyPtr value) {
                     "gradient, pass the parameter through shard_map or enable_manual_sharding before using it.");
   if (before.annotation)
     value = constrain(std::move(value), before.annotation, cell.parameter, before.annotated_at);
+  if (cell.parameter) engine_.current_trace().note_parameter_write(*value);
   if (before.value) {
     engine_.current_trace().writes.push_back({weak_reference(cell), before, engine_.serial_});
     if (!cell.parameter) count_upload(*value);

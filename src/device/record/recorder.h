@@ -31,6 +31,8 @@ class Recorder {
   at::Tensor assemble(const Buffer& buffer);
 
   // `snapshot` is a CPU tensor that nothing else refers to.
+  // Makes the range of int64 exact, if the host can work them out.
+  void find_exact_range(Lazy& value);
   LazyPtr upload(at::Tensor snapshot);
   LazyPtr full(const TensorType& type, const c10::Scalar& value);
   // Changes the dtype, then broadcasts.
@@ -69,6 +71,8 @@ class Recorder {
 
   Engine& engine_;
   Location location_;
+  ModuleName module_ = ModuleName::unknown;
+  Phase phase_;
   std::scoped_lock<std::mutex> lock_;
 };
 

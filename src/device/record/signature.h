@@ -37,8 +37,9 @@ struct Signature {
   CallPtr call;
   std::vector<LayoutPtr> results;
 
-  // The result has just its operand's elements, as in a reshape.
-  bool keeps_elements = false;
+  // For an ATen op that takes indices: their bounds, and its twin for indices that are known to be within them.
+  std::vector<IndexBounds> bounds{};
+  std::shared_ptr<const Signature> in_bounds{};
 
   // For a constraint.
   ConstraintPtr constraint;
@@ -60,6 +61,14 @@ class SignatureCache {
 
   SignaturePtr insert(Key key, Signature signature) {
     signature.id = static_cast<int64_t>(hash_of(key));
+    if (!signature.bounds.empty()) {
+      auto twin = std::make_shared<Signature>(signature);
+      auto call = std::make_shared<Call>(*signature.call);
+      call->in_bounds = true;
+      twin->call = std::move(call);
+      twin->id = static_cast<int64_t>(mix(signature.id, 1));
+      signature.in_bounds = std::move(twin);
+    }
     return signatures_.insert(std::move(key), std::make_shared<Signature>(std::move(signature)));
   }
 
@@ -75,9 +84,6 @@ class SignatureCache {
     if (const SignaturePtr* known = find(key_)) return *known;
     Signature signature{0, nullptr, {contiguous_layout(result)}};
     signature.call = std::make_shared<Call>(make(signature));
-    signature.keeps_elements =
-        std::ranges::count(std::array{ops::kReshape, ops::kPermute, ops::kExpand, ops::kConstrain},
-                           signature.call->op) > 0;
     return insert(key_, std::move(signature));
   }
 

@@ -14,6 +14,15 @@ void merge_by_serial(std::vector<Item>& into, std::vector<Item>& earlier) {
 
 }  // namespace
 
+void Trace::note_parameter_write(const Lazy& value) {
+  if (entries.empty()) return;
+  const bool is_last = entries.back().serial == value.serial;
+  const auto entry =
+      is_last ? entries.end() - 1 : std::ranges::lower_bound(entries, value.serial, {}, &Entry::serial);
+  if (entry != entries.end() && entry->serial == value.serial && entry->phase == Phase::forward)
+    entry->phase = Phase::update;
+}
+
 void Trace::merge(Trace other) {
   merge_by_serial(entries, other.entries);
   merge_by_serial(writes, other.writes);

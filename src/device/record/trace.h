@@ -16,6 +16,9 @@ struct Entry {
   Lazies results;
   Scalars scalars;
   Location location;
+  // What the recorder sees of the op's scope. See `complete_scopes`.
+  ModuleName module;
+  Phase phase;
   // Counts up over the life of the process.
   uint64_t serial;
   uint64_t fingerprint;
@@ -33,6 +36,8 @@ struct Trace {
   std::vector<Entry> entries;
   std::vector<Write> writes;
 
+  // The op that made `value` is part of the update, if it is still pending and autograd did not run it.
+  void note_parameter_write(const Lazy& value);
   // Takes back a trace that was launched and did not go through.
   void merge(Trace other);
   // The cell's writes can no longer be undone.

@@ -61,10 +61,28 @@ class Inference {
       if (!add_written(i)) return std::nullopt;
     }
     signature_.call = std::make_shared<Call>(std::move(call_));
+    if (const auto& bounds_of = op_info(traits_.family).index_bounds) find_bounds(bounds_of);
     return std::move(signature_);
   }
 
  private:
+  // With an empty tensor in the call, PyTorch may not look at the indices.
+  void find_bounds(const decltype(OpInfo::index_bounds)& bounds_of) {
+    Graph graph;
+    Node node{signature_.call};
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      const Attribute& attribute = signature_.call->arguments[i].value;
+      if (!std::holds_alternative<Operand>(attribute) && !std::holds_alternative<Operands>(attribute)) continue;
+      for_each_tensor(arguments_[i], [&](const at::Tensor& tensor) {
+        if (tensor.defined()) node.operands.push_back(graph.add_value({type_of(tensor)}));
+      });
+    }
+    for (const LayoutPtr& result : signature_.results) node.results.push_back(graph.add_value({result->type}));
+    if (std::ranges::none_of(graph.values, [](const Value& value) { return product(value.type.shape) == 0; }))
+      signature_.bounds = bounds_of(Op(graph, node));
+    std::erase_if(signature_.bounds, [](const IndexBounds& bounds) { return bounds.operand < 0; });
+  }
+
   bool add_argument(size_t i) {
     const c10::IValue& value = arguments_[i];
     const OpTraits::Argument& about = traits_.arguments[i];
@@ -73,7 +91,8 @@ class Inference {
     if (value.isTensor() && !value.toTensor().defined()) {
       attribute = Operand{-1};
     } else if (value.isTensor() ? traits_.lifts_tensor(i, value.toTensor()) : about.lifted && value.isScalar()) {
-      attribute = Lifted{scalar_count_++};
+      attribute = Lifted{scalar_count_++,
+                         from_torch(value.isTensor() ? value.toTensor().scalar_type() : value.toScalar().type())};
     } else if (value.isTensor()) {
       attribute = about.out ? Attribute(Fresh{}) : Operand{operand_count_++};
       meta = on_meta(value.toTensor());

@@ -5,7 +5,7 @@
 #include <unordered_set>
 
 #include "base/hash.h"
-#include "compiler/ops/rule.h"
+#include "compiler/ops/op_info.h"
 
 namespace plait {
 namespace {
@@ -52,7 +52,7 @@ OpTraits examine(const c10::OperatorHandle& op) {
     const bool numeric =
         kind == c10::TypeKind::NumberType || kind == c10::TypeKind::FloatType || kind == c10::TypeKind::TensorType;
     traits.arguments.push_back({
-        .lifted = numeric && rule_book().lifts(traits.family, formal.name(), traits.pointwise),
+        .lifted = numeric && is_lifted(traits.family, formal.name(), traits.pointwise),
         .takes_cpu_indices = formal.name() == "indices" && kind == c10::TypeKind::ListType,
         .written = formal.alias_info() != nullptr && formal.alias_info()->isWrite(),
         .out = formal.is_out(),

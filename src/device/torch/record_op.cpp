@@ -9,6 +9,7 @@
 #include "device/torch/infer.h"
 #include "device/torch/run_on_host.h"
 #include "device/torch/transfer.h"
+#include "runtime/kernels/checks.h"
 
 namespace plait {
 namespace {
@@ -113,23 +114,22 @@ void resize_out_arguments(const Signature& signature, Arguments arguments) {
 
 // Ids that came from the host can be checked now. Python then stops where it would on the CPU, before an optimizer
 // has counted the step or made state from its gradients.
-void check_known_ids(const OpTraits& traits, const Lazies& operands, Arguments arguments) {
-  const auto extremes = operands.size() < 2 ? std::nullopt : operands[1]->extremes;
-  if (!extremes) return;
-  const auto [least, greatest] = *extremes;
-  const Shape& shape = operands[0]->type->shape;
-  if (traits.family == "embedding") {
-    TORCH_CHECK_INDEX(least >= 0 && greatest < shape[0], "index out of range in self");
-  } else if (traits.family == "nll_loss_forward") {
-    for (const int64_t id : {least, greatest}) {
-      TORCH_CHECK_INDEX((id >= 0 && id < shape.back()) || id == arguments[4].toInt(), "Target ", id,
-                        " is out of bounds.");
-    }
+SignaturePtr with_ids_checked(Recorder& recorder, const SignaturePtr& signature, const Lazies& operands) {
+  bool is_shown = !signature->bounds.empty();
+  for (const IndexBounds& bounds : signature->bounds) {
+    const std::optional<IntegerRange>& range = operands[bounds.operand]->range;
+    if (!range || (!range->is_exact && range->outside(bounds)))
+      recorder.find_exact_range(*operands[bounds.operand]);
+    const std::optional<int64_t> bad = range ? range->outside(bounds) : std::nullopt;
+    if (range && bad && range->is_exact && bad != bounds.ignored)
+      refuse_index(bounds.message, bounds.is_index_error, *bad);
+    is_shown &= range && !bad;
   }
+  return is_shown ? signature->in_bounds : signature;
 }
 
 // Gives a tensor for each result that is not written to an argument.
-Tensors record(const OpTraits& traits, const SignaturePtr& signature, Arguments arguments, HostValues host) {
+Tensors record(const SignaturePtr& signature, Arguments arguments, HostValues host) {
   const std::vector<Argument>& formals = signature->call->arguments;
   Recorder recorder;
   Lazies operands;
@@ -142,8 +142,8 @@ Tensors record(const OpTraits& traits, const SignaturePtr& signature, Arguments 
       operands.push_back(is_plait(tensor) ? recorder.read(tensor) : recorder.upload(host.uploads[next_upload++]));
     });
   }
-  check_known_ids(traits, operands, arguments);
-  Lazies results = recorder.append(signature, std::move(operands), std::move(host.scalars));
+  const SignaturePtr checked = with_ids_checked(recorder, signature, operands);
+  Lazies results = recorder.append(checked, std::move(operands), std::move(host.scalars));
   for (size_t i = 0; i < arguments.size(); ++i) {
     int result = formals[i].written_result;
     if (result < 0) continue;
@@ -184,7 +184,7 @@ void record_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   HostValues host(traits, *signature->call, arguments);
   resize_out_arguments(*signature, arguments);
-  Tensors results = record(traits, signature, arguments, std::move(host));
+  Tensors results = record(signature, arguments, std::move(host));
   for (size_t i = 0; i < count; ++i) {
     const int result = signature->call->arguments[i].written_result;
     if (result >= 0 && arguments[i].isTensor()) results[result] = arguments[i].toTensor();

@@ -6,7 +6,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "compiler/ops/rule.h"
+#include "compiler/ops/op_info.h"
 #include "device/record/recorder.h"
 #include "device/torch/generator.h"
 #include "device/torch/op_traits.h"
@@ -18,11 +18,13 @@ namespace {
 
 c10::Device the_device() { return {c10::kPrivateUse1, 0}; }
 
-Hardware& hardware() { return Engine::get().runtime().hardware(); }
+Backend& backend() { return Engine::get().runtime().backend(); }
 
 void finish_all_work() {
-  Engine::get().sync();
-  Engine::get().wait();
+  Engine::get().without_gil([] {
+    Engine::get().sync();
+    Engine::get().wait();
+  });
 }
 
 // There is one stream, so an event orders nothing.
@@ -65,20 +67,20 @@ class CellAllocator final : public c10::DeviceAllocator {
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
 
-  void emptyCache(c10::MempoolId_t /*pool*/) override { hardware().trim(); }
+  void emptyCache(c10::MempoolId_t /*pool*/) override { backend().trim(); }
 
-  void resetPeakStats(c10::DeviceIndex /*index*/) override { hardware().reset_peak(); }
+  void resetPeakStats(c10::DeviceIndex /*index*/) override { backend().reset_peak(); }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*index*/) override {
-    Engine::get().wait();
+    Engine::get().without_gil([] { Engine::get().wait(); });
     c10::CachingDeviceAllocator::DeviceStats stats;
-    const MemoryUse use = hardware().memory_use();
+    const MemoryUse use = backend().memory_use();
     stats.allocated_bytes[0].current = use.in_use;
     stats.allocated_bytes[0].peak = use.peak;
     return stats;
   }
 
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*index*/) override { return hardware().capacity(); }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*index*/) override { return backend().capacity(); }
 };
 
 class Hooks final : public at::PrivateUse1HooksInterface {
@@ -115,7 +117,7 @@ bool must_register_by_name(const c10::OperatorHandle& op) {
   const bool is_explicit = has(c10::DispatchKey::CompositeExplicitAutograd) ||
                            has(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);
   if (has(c10::DispatchKey::CPU)) return is_explicit || has(c10::DispatchKey::CompositeImplicitAutograd);
-  return is_explicit && !op.schema().is_mutable() && rule_book().has(op_family(op.operator_name().name));
+  return is_explicit && !op.schema().is_mutable() && op_info(op_family(op.operator_name().name)).rule;
 }
 
 // Registrations last as long as their library does.
@@ -137,7 +139,8 @@ void register_ops() {
     library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
   }
   OpRegistry registry(library("aten", c10::DispatchKey::PrivateUse1));
-  for (const auto add : {add_storage_ops, add_content_ops, add_random_ops, add_composite_ops}) add(registry);
+  for (const auto add : {add_storage_ops, add_content_ops, add_random_ops, add_composite_ops, add_attention_ops})
+    add(registry);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(name);
     if (!op || !name.name.starts_with("aten::") || registry.has(full_name(*op))) continue;

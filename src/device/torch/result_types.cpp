@@ -1,6 +1,6 @@
 #include "device/torch/result_types.h"
 
-#include "compiler/ops/rule.h"
+#include "compiler/ops/op_info.h"
 #include "device/launch/engine.h"
 #include "device/torch/shapes/shapes.h"
 
@@ -23,12 +23,14 @@ void correct_statistics(const NamedArguments& arguments, Stack& returns) {
 }
 
 // A GPU keeps them in the dtype in which it adds up, except for a group norm's.
-void widen_statistics(const std::string& family, Stack& returns) {
+void widen_statistics(const std::string& family, const NamedArguments& arguments, Stack& returns) {
   const DType given = from_torch(returns[0].toTensor().scalar_type());
   const DType dtype = family == "native_group_norm" ? given : accumulation_type(given);
   for (const size_t r : {1, 2}) {
     const bool by_channel = family.find("batch_norm") != std::string::npos;
-    const Shape shape = by_channel ? Shape{returns[0].toTensor().size(1)} : returns[r].toTensor().sizes().vec();
+    // Outside training, copies of the running statistics would be taken for each device's part of a sum.
+    const Shape shape = by_channel ? Shape{arguments["training"].toBool() ? returns[0].toTensor().size(1) : 0}
+                                   : returns[r].toTensor().sizes().vec();
     returns[r] = new_meta(shape, to_torch(dtype));
   }
 }
@@ -45,7 +47,7 @@ std::optional<Stack> uncorrected_types(const c10::OperatorHandle& op, const OpTr
     return returns;
   } catch (const c10::NotImplementedError&) {
     // There is no Meta kernel, as for many ops in a process without Python.
-    const bool can_split = rule_book().has(traits.family) && !op.hasTag(at::Tag::dynamic_output_shape);
+    const bool can_split = op_info(traits.family).rule && !op.hasTag(at::Tag::dynamic_output_shape);
     return can_split ? types_at_full_size(op, traits, arguments) : std::nullopt;
   } catch (const std::exception& error) {
     if (!Engine::get().dismiss(error)) throw;
@@ -85,7 +87,8 @@ std::optional<Stack> result_types(const c10::OperatorHandle& op, const OpTraits&
   const bool is_norm = family == "native_layer_norm" || family == "native_group_norm" ||
                        family == "native_batch_norm" || family == "_native_batch_norm_legit";
   if (is_norm)
-    Engine::get().topology().on_gpus ? widen_statistics(family, returns) : correct_statistics(arguments, returns);
+    Engine::get().topology().platform->widens_statistics ? widen_statistics(family, arguments, returns)
+                                                         : correct_statistics(arguments, returns);
   if (const c10::IValue mask = arguments["output_mask"]; mask.isList()) {
     for (size_t r = 0; r < mask.toListRef().size(); ++r) {
       if (!mask.toListRef()[r].toBool()) returns[r] = at::Tensor();

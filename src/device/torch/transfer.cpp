@@ -30,6 +30,8 @@ void introduce_to_peers(const at::Tensor& tensor) {
 }
 
 void download(const at::Tensor& target, const at::Tensor& source) {
+  if (const std::optional<bool> decided = Engine::get().decide_on_host(source))
+    return static_cast<void>(target.fill_(*decided));
   // One process must be able to read without the others, so there it cannot run a program for that.
   const bool alone = Engine::get().peers() == nullptr;
   if (!alone) introduce_to_peers(source);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
 #include "ir/graph.h"
 #include "runtime/topology.h"
@@ -21,9 +20,8 @@ struct ExchangePlan {
     int64_t bytes_received = 0;
   };
 
-  // As `metrics` spells it; "none" if it is not counted.
-  std::string kind;
-  Reduction reduction = Reduction::sum;
+  // The node's own, but with the kind `none` if nothing moves.
+  Collective collective;
   bool crosses_processes = false;
   // By device; only the local ones are complete. A device with no pieces gets zeros.
   std::vector<Role> roles;

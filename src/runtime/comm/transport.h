@@ -1,30 +1,15 @@
-// How the devices of one execution reach each other.
-//
-// A device offers its source shard as early as it can, and goes on without waiting for its readers. Those in its
-// process read the buffer itself; their references keep it alive, and keep its owner from writing to it in place.
-// Those in other processes are sent their pieces.
+// Runs the collectives of one execution: each device fills its target with pieces, by the communicator that reaches
+// their holders.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <atomic>
-#include <condition_variable>
-#include <functional>
-#include <mutex>
-#include <vector>
-
 #include "runtime/comm/gpu_links.h"
-#include "runtime/strides.h"
 
 namespace plait {
-
-// Thrown in a device that waits for others after one of them has failed.
-struct Aborted : std::exception {};
 
 // What an execution's devices need to know of the job.
 struct Reach {
   Topology topology;
-  // A wait polls for a moment before it sleeps, which pays only if each device has a core.
+  // See Rendezvous.
   bool spin = false;
   // Null if the execution is this process's alone. Otherwise every process gives it the same number.
   Peers* peers = nullptr;
@@ -38,42 +23,26 @@ class Transport {
   Transport(int exchange_count, const Reach& reach);
 
   const Reach& reach() const { return reach_; }
+  Rendezvous& rendezvous() { return rendezvous_; }
 
-  // Every device calls both for each exchange, in one order. `receive` gives its target shard, if that has a shape.
-  void offer(int index, const ExchangePlan& plan, int64_t device, Streams& streams, const at::Tensor& source);
-  at::Tensor receive(int index, const ExchangePlan& plan, int64_t device, Streams& streams,
-                     const at::Tensor& source, const Shape* target_shape);
-  // Returns once every local device has called it, which each does once, and the last has run `decide`.
-  void barrier(const std::function<void()>& decide);
-  // Wakes every local device that waits for another, now or later.
-  void abort();
+  // Every device calls both for each collective, in one order. `done` gives its target shard, if that has a shape.
+  void start(const Exchange& exchange, const at::Tensor& source, const Shape* target_shape);
+  at::Tensor done(const Exchange& exchange, const at::Tensor& source, const Shape* target_shape);
 
  private:
-  struct Offer {
-    at::Tensor shard;
-    std::atomic<int> readers{0};
-    std::atomic<bool> ready{false};
-    Mark made;
-    Shipment shipment;
-    // On the first local device's: counts the devices that are about to send their shipments, and those that have.
-    std::atomic<int64_t> senders{0};
+  struct Started {
+    at::Tensor target;
+    Mark at;
   };
 
-  Offer& offer_of(int index, int64_t device);
-  void ship(int index, const ExchangePlan::Role& role, int64_t device, const at::Tensor& source);
-  at::Tensor remote_part(int index, int64_t peer, int64_t device, c10::IntArrayRef sizes);
-  Window local_part(int index, int64_t peer, const Piece& piece, Streams::Copying& copying);
-  template <typename Condition>
-  void wait_until(Condition condition);
-  void wake();
+  Started& started(const Exchange& exchange);
+  void fill(const Exchange& exchange, const at::Tensor& source, const at::Tensor& target);
 
   Reach reach_;
-  std::vector<Offer> offers_;
-  std::atomic<int64_t> arrived_{0};
-  std::atomic<bool> decided_{false};
-  std::atomic<bool> aborted_{false};
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  Rendezvous rendezvous_;
+  std::unique_ptr<Communicator> local_;
+  std::unique_ptr<Communicator> remote_;
+  std::vector<Started> started_;
 };
 
 }  // namespace plait

@@ -1,20 +1,26 @@
-#include "runtime/kernels/attention.h"
-
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 
-#include <cmath>
 #include <cstring>
 
+#include "runtime/cpu/backend.h"
 #include "runtime/cpu/vector/matrices.h"
 
-namespace plait {
+namespace plait::cpu {
 namespace {
 
 using at::Tensor;
 
 // Beyond this many keys, a block of scores outgrows the second-level cache.
 constexpr int64_t kMaxKeys = 2048;
+
+Tensor dense_rows(const Tensor& tensor) { return tensor.stride(-1) == 1 ? tensor : tensor.contiguous(); }
+
+std::optional<Tensor> dense_mask(const Attention& a) {
+  return a.mask.defined() ? std::optional(dense_rows(a.mask)) : std::nullopt;
+}
 
 // Laid out by position, as a model's next op wants it. A logsumexp has no fourth dimension.
 Tensor new_heads(c10::IntArrayRef sizes) {
@@ -50,7 +56,7 @@ void for_each_group(const Attention& a, const Tensor& result, const Tensor& logs
     rows.back() = key.size(2);
     mask = dense_rows(mask.expand(rows)).expand({query.size(0), query.size(1), query.size(2), key.size(2)});
   }
-  const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))));
+  const auto scale = static_cast<float>(a.scale);
   at::parallel_for(0, query.size(0) * key_heads, 1, [&](int64_t first, int64_t last) {
     for (int64_t i = first; i < last; ++i) {
       const int64_t batch = i / key_heads;
@@ -63,15 +69,14 @@ void for_each_group(const Attention& a, const Tensor& result, const Tensor& logs
   });
 }
 
-}  // namespace
+bool has_fused_kernel(const Attention& a) { return a.dropout == 0 && a.value.size(3) == a.query.size(3); }
 
 bool suits_own_kernel(const Attention& a) {
   const auto is_floats = [](const Tensor& t) {
-    return !t.defined() || (t.is_cpu() && t.scalar_type() == at::kFloat && t.numel() > 0);
+    return !t.defined() || (t.scalar_type() == at::kFloat && t.numel() > 0);
   };
   return matrix_kernels() != nullptr && is_floats(a.query) && is_floats(a.key) && is_floats(a.mask) &&
-         a.key.size(2) <= kMaxKeys && a.scale.value_or(1) > 0 &&
-         a.key.size(0) * a.key.size(1) >= at::get_num_threads();
+         a.key.size(2) <= kMaxKeys && a.scale > 0 && a.key.size(0) * a.key.size(1) >= at::get_num_threads();
 }
 
 std::array<Tensor, 2> own_attention(const Attention& a) {
@@ -96,4 +101,23 @@ std::array<Tensor, 3> own_attention_backward(const Attention& a, const Tensor& g
   return outgoing;
 }
 
-}  // namespace plait
+}  // namespace
+
+std::optional<std::array<Tensor, 2>> attend(const Attention& a) {
+  if (!has_fused_kernel(a)) return std::nullopt;
+  if (suits_own_kernel(a)) return own_attention(a);
+  const auto [result, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
+      dense_rows(a.query), dense_rows(a.key), dense_rows(a.value), 0, a.causal, dense_mask(a), a.scale);
+  return std::array{result, logsumexp};
+}
+
+std::optional<std::array<Tensor, 3>> attend_backward(const Attention& a, const Attention::Outcome& outcome) {
+  if (!has_fused_kernel(a)) return std::nullopt;
+  if (suits_own_kernel(a)) return own_attention_backward(a, outcome.gradient, outcome.result, outcome.logsumexp);
+  const auto [of_query, of_key, of_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+      dense_rows(outcome.gradient), dense_rows(a.query), dense_rows(a.key), dense_rows(a.value),
+      dense_rows(outcome.result), outcome.logsumexp, 0, a.causal, dense_mask(a), a.scale);
+  return std::array{of_query, of_key, of_value};
+}
+
+}  // namespace plait::cpu

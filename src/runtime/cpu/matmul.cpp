@@ -6,8 +6,8 @@
 
 #include <future>
 
+#include "runtime/cpu/backend.h"
 #include "runtime/cpu/vector/matrices.h"
-#include "runtime/kernel.h"
 #include "runtime/threads.h"
 
 namespace plait {
@@ -27,7 +27,7 @@ bool beats_mkl() {
 
 // Of float32 matrices, or of batches of them.
 bool suits_own_matmul(const at::Tensor& a, const at::Tensor& b) {
-  if (matrix_kernels() == nullptr || !a.is_cpu()) return false;
+  if (matrix_kernels() == nullptr) return false;
   // Packing a panel does not pay for a few rows or columns.
   const bool fills_tiles = a.size(-2) >= 12 && a.size(-1) > 0 && b.size(-1) >= 16;
   return fills_tiles && (a.numel() * b.size(-1) <= kSmallMatmul || beats_mkl());
@@ -61,35 +61,6 @@ Kernel matmul_kernel(const Graph& program, const Node& node) {
   };
 }
 
-// ATen's kernel wants strides that are multiples of 16 bytes, which an uneven shard does not have.
-void grouped_mm(Frame& frame) {
-  const at::Tensor& a = frame.operands[0];
-  const at::Tensor& b = frame.operands[1];
-  if (a.dim() == 3 && b.dim() == 3) {
-    frame.results[0] = a.bmm(b);
-    return;
-  }
-  const at::Tensor& result = frame.results[0] = frame.new_result().zero_();
-  const at::Tensor ends = frame.operands[2].to(at::kCPU, at::kLong);
-  const Value& by_group = a.dim() == 3   ? frame.operand_value(0)
-                          : b.dim() == 3 ? frame.operand_value(1)
-                                         : frame.result_value();
-  if (by_group.type.shape[0] == 0) return;
-  const Range own = frame.ranges(by_group, 0)[0];
-  int64_t start = own.start == 0 ? 0 : ends[own.start - 1].item<int64_t>();
-  for (int64_t group = 0; group < own.size(); ++group) {
-    const auto end = ends[own.start + group].item<int64_t>();
-    if (b.dim() == 3) {
-      result.slice(0, start, end).addmm_(a.slice(0, start, end), b[group]);
-    } else if (a.dim() == 3) {
-      result.slice(1, start, end).addmm_(a[group], b.slice(1, start, end));
-    } else {
-      result[group].addmm_(a.slice(1, start, end), b.slice(0, start, end));
-    }
-    start = end;
-  }
-}
-
 }  // namespace
 
 double matmul_rate(int threads) {
@@ -112,11 +83,6 @@ double matmul_rate(int threads) {
   return std::async(std::launch::async, measure).get();  // so that the caller keeps its own threads
 }
 
-void add_matmul_kernels(KernelTable& table) {
-  table["mm"] = table["bmm"] = table["addmm"] = matmul_kernel;
-  table["_grouped_mm"] = [](const Graph& program, const Node& node) {
-    return Op(program, node).tensor("bias") ? Kernel() : grouped_mm;
-  };
-}
+void cpu::add_matmul_kernels(KernelTable& table) { table["mm"] = table["bmm"] = table["addmm"] = matmul_kernel; }
 
 }  // namespace plait

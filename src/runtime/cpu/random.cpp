@@ -1,6 +1,7 @@
-// Element i of a random tensor is a function of the 64 bits at place i of the Philox stream (seed, call).
-// It is computed in scalar double arithmetic, since vector code would round a shard's tail differently.
+// Random numbers (see kernels/philox.h) in scalar double arithmetic, since vector code would round a shard's tail
+// differently.
 #include <ATen/Dispatch.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/PhiloxRNGEngine.h>
 #include <ATen/native/Math.h>
 
@@ -8,25 +9,33 @@
 #include <numbers>
 
 #include "base/message.h"
-#include "ir/ops.h"
-#include "runtime/kernel.h"
+#include "runtime/cpu/backend.h"
+#include "runtime/cpu/vector/loops.h"
+#include "runtime/kernels/philox.h"
 
-namespace plait {
+namespace plait::cpu {
 namespace {
 
 // Strictly between 0 and 1.
 double unit_interval(uint64_t bits) { return (static_cast<double>(bits >> 12) + 0.5) * 0x1p-52; }
 
+struct Shard {
+  const Value& value;
+  int64_t device;
+  const Draw& draw;
+};
+
 // Calls `visit` with each run of this device's elements, as global row-major indices.
 template <typename Visit>
-void for_each_run(const Frame& frame, Visit visit) {
-  const Value& value = frame.result_value();
+void for_each_run(const Shard& shard, Visit visit) {
+  const Value& value = shard.value;
   const Shape& shape = value.type.shape;
   int64_t last = value.type.rank() - 1;
   int64_t inner = 1;
   for (; last >= 0 && value.sharding.dims[last].empty(); --last) inner *= shape[last];
   std::vector<std::vector<Range>> ranges;
-  for (int64_t d = 0; d <= last; ++d) ranges.push_back(frame.ranges(value, d));
+  for (int64_t d = 0; d <= last; ++d)
+    ranges.push_back(local_ranges(value.sharding.dims[d], shape[d], shard.device));
   const auto descend = [&](const auto& self, int64_t d, int64_t outer) -> void {
     for (const Range& range : ranges[d]) {
       const int64_t base = outer * shape[d];
@@ -38,10 +47,10 @@ void for_each_run(const Frame& frame, Visit visit) {
 }
 
 template <typename T, typename Transform>
-void fill(const Frame& frame, T* next, Transform transform) {
-  const auto seed = static_cast<uint64_t>(frame.scalars[0].toInt());
-  const auto call = static_cast<uint64_t>(frame.scalars[1].toInt());
-  for_each_run(frame, [&](Range run) {
+void fill(const Shard& shard, T* next, Transform transform) {
+  const auto seed = static_cast<uint64_t>(shard.draw.seed);
+  const auto call = static_cast<uint64_t>(shard.draw.call);
+  for_each_run(shard, [&](Range run) {
     at::Philox4_32 engine(seed, call, run.start / 2);
     const auto draw = [&] {
       const uint64_t high = engine();
@@ -53,18 +62,18 @@ void fill(const Frame& frame, T* next, Transform transform) {
 }
 
 template <typename T>
-void fill(const Frame& frame, T* data, const std::string& distribution) {
+void fill(const Shard& shard, T* data, const std::string& distribution) {
   if (distribution == "integers") {  // b values from a on; 0 stands for 2^64
-    const auto low = static_cast<uint64_t>(frame.scalars[2].toInt());
-    const auto count = static_cast<uint64_t>(frame.scalars[3].toInt());
-    fill(frame, data,
+    const auto low = static_cast<uint64_t>(shard.draw.a.toLong());
+    const auto count = static_cast<uint64_t>(shard.draw.b.toLong());
+    fill(shard, data,
          [=](uint64_t bits) { return static_cast<int64_t>(low + (count == 0 ? bits : bits % count)); });
     return;
   }
-  const double a = frame.scalars[2].toDouble();
-  const double b = frame.scalars[3].toDouble();
+  const double a = shard.draw.a.toDouble();
+  const double b = shard.draw.b.toDouble();
   const auto by_quantile = [&](auto quantile) {
-    fill(frame, data, [&](uint64_t bits) { return quantile(unit_interval(bits)); });
+    fill(shard, data, [&](uint64_t bits) { return quantile(unit_interval(bits)); });
   };
   if (distribution == "uniform") {
     by_quantile([=](double u) {
@@ -72,7 +81,16 @@ void fill(const Frame& frame, T* data, const std::string& distribution) {
       return static_cast<T>(x) == static_cast<T>(b) ? a : x;  // rounding must not reach the open end
     });
   } else if (distribution == "bernoulli") {
-    by_quantile([=](double u) { return u < a ? 1.0 : 0.0; });
+    std::array<float, 1024> block{};
+    const Chance chance{shard.draw.seed, shard.draw.call, bernoulli_threshold(a)};
+    for_each_run(shard, [&](Range run) {
+      for (int64_t count = 0; run.size() > 0; run.start += count) {
+        count = std::min(run.size(), std::ssize(block));
+        loops().bernoulli(block.data(), chance, run.start, 1, count);
+        data =
+            std::transform(block.begin(), block.begin() + count, data, [](float x) { return static_cast<T>(x); });
+      }
+    });
   } else if (distribution == "normal") {
     by_quantile([=](double u) { return a + b * calc_ndtri(u); });
   } else if (distribution == "log_normal") {
@@ -87,22 +105,15 @@ void fill(const Frame& frame, T* data, const std::string& distribution) {
   }
 }
 
-void random(Frame& frame) {
-  const auto& distribution = std::get<std::string>(frame.node.call->find("distribution")->value);
-  if (!frame.place.is_cpu()) return random_on_gpu(frame, distribution);
-  const at::Tensor& result = frame.results[0] = frame.new_result();
-  AT_DISPATCH_ALL_TYPES_AND3(at::kHalf, at::kBFloat16, at::kBool, result.scalar_type(), "random",
-                             [&] { fill(frame, result.mutable_data_ptr<scalar_t>(), distribution); });
-}
-
 }  // namespace
 
-void add_random_kernels(KernelTable& table) {
-  table[ops::kRandom] = [](const Graph& program, const Node& node) {
-    // ATen has no remainder of unsigned 64-bit integers.
-    return std::get<std::string>(Op(program, node).attribute("distribution")) == "integers" ? on_cpu(random)
-                                                                                            : random;
-  };
+at::Tensor draw(const Value& value, int64_t device, const Draw& draw) {
+  at::Tensor result =
+      at::detail::empty_cpu(local_shape(value.sharding, value.type.shape, device), to_torch(value.type.dtype));
+  AT_DISPATCH_ALL_TYPES_AND3(at::kHalf, at::kBFloat16, at::kBool, result.scalar_type(), "random", [&] {
+    fill({value, device, draw}, result.mutable_data_ptr<scalar_t>(), draw.distribution);
+  });
+  return result;
 }
 
-}  // namespace plait
+}  // namespace plait::cpu

@@ -1,10 +1,7 @@
 // Calls any ATen op through the dispatcher.
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <unordered_set>
 
 #include "runtime/kernel.h"
-#include "runtime/pieces.h"
 
 namespace plait {
 namespace {
@@ -30,6 +27,8 @@ bool takes_any_strides(const Call& call) {
                                                              "index",
                                                              "gather",
                                                              "index_select",
+                                                             "embedding",
+                                                             "embedding_dense_backward",
                                                              "convolution",
                                                              "convolution_backward",
                                                              "nll_loss_backward"};
@@ -58,16 +57,20 @@ c10::IValue constant(const Attribute& attribute, const c10::TypePtr& type) {
 }
 
 // Few of a GPU's kernels take a CPU tensor for a number.
-c10::IValue number_on(c10::Device place, const c10::IValue& number) {
-  if (place.is_cpu() || !number.isTensor() || number.toTensor().unsafeGetTensorImpl()->is_wrapped_number())
+c10::IValue number_on(Stream& stream, const c10::IValue& number) {
+  if (!number.isTensor() || number.toTensor().device() == stream.place() ||
+      number.toTensor().unsafeGetTensorImpl()->is_wrapped_number())
     return number;
-  return empty_on(place, {}, number.toTensor().scalar_type()).fill_(number.toTensor().item());
+  return stream.empty({}, number.toTensor().scalar_type()).fill_(number.toTensor().item());
 }
 
 class AtenKernel {
  public:
-  explicit AtenKernel(const CallPtr& call)
-      : call_(call), op_(find(call->op)), any_strides_(takes_any_strides(*call)) {
+  AtenKernel(const CallPtr& call, bool takes_channels_last)
+      : call_(call),
+        op_(aten_op(*call)),
+        any_strides_(takes_any_strides(*call)),
+        takes_channels_last_(takes_channels_last) {
     for (const c10::Argument& formal : op_.schema().arguments()) {
       const Argument* given = call->find(formal.name());
       const c10::TypePtr type = without_optional(formal.type());
@@ -82,11 +85,15 @@ class AtenKernel {
     }
   }
 
-  bool has_gpu_kernel() const { return op_.hasComputedKernelForDispatchKey(c10::DispatchKey::CUDA); }
-
   void operator()(Frame& frame) const {
+    const auto is_image = [](const at::Tensor& tensor) { return tensor.dim() == 4; };
+    const bool by_pixel = takes_channels_last_ && std::ranges::any_of(frame.operands, [](const at::Tensor& tensor) {
+                            return tensor.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
+                          });
     for (at::Tensor& operand : frame.operands) {
-      if (!any_strides_) operand = operand.contiguous();
+      if (!any_strides_)
+        operand = operand.contiguous(by_pixel && is_image(operand) ? at::MemoryFormat::ChannelsLast
+                                                                   : at::MemoryFormat::Contiguous);
     }
     torch::jit::Stack stack = constants_;
     for (const Variable& variable : variables_) stack[variable.position] = value_of(variable, frame);
@@ -112,19 +119,13 @@ class AtenKernel {
     bool optional_items;
   };
 
-  static c10::OperatorHandle find(const std::string& op) {
-    const size_t dot = op.find('.');
-    const std::string overload = dot == std::string::npos ? "" : op.substr(dot + 1);
-    return c10::Dispatcher::singleton().findSchemaOrThrow(op.substr(0, dot).c_str(), overload.c_str());
-  }
-
   static c10::IValue value_of(const Variable& variable, Frame& frame) {
     const Attribute& attribute = variable.argument->value;
     if (const auto* operand = std::get_if<Operand>(&attribute)) {
       return operand->index < 0 ? at::Tensor() : frame.operands[operand->index];
     }
     if (const auto* lifted = std::get_if<Lifted>(&attribute))
-      return number_on(frame.place, frame.scalars[lifted->index]);
+      return number_on(frame.stream, frame.scalars[lifted->index]);
     if (const auto* local = std::get_if<LocalSizes>(&attribute)) {
       const Shape sizes = local_shape(local->sharding, local->sizes, frame.device);
       return variable.is_list ? c10::IValue(sizes) : c10::IValue(sizes[0]);
@@ -157,15 +158,21 @@ class AtenKernel {
   CallPtr call_;
   c10::OperatorHandle op_;
   bool any_strides_;
+  bool takes_channels_last_;
   torch::jit::Stack constants_;
   std::vector<Variable> variables_;
 };
 
 }  // namespace
 
-Kernel aten_kernel(const Node& node, bool for_gpu) {
-  AtenKernel kernel(node.call);
-  return for_gpu && !kernel.has_gpu_kernel() ? on_cpu(std::move(kernel)) : Kernel(std::move(kernel));
+c10::OperatorHandle aten_op(const Call& call) {
+  const size_t dot = call.op.find('.');
+  const std::string overload = dot == std::string::npos ? "" : call.op.substr(dot + 1);
+  return c10::Dispatcher::singleton().findSchemaOrThrow(call.op.substr(0, dot).c_str(), overload.c_str());
+}
+
+Kernel aten_kernel(const Node& node, bool takes_channels_last) {
+  return AtenKernel(node.call, takes_channels_last);
 }
 
 }  // namespace plait

@@ -1,144 +1,150 @@
-// The graph has the CPU's op on every platform, so that one rule serves both. A GPU has two kernels to stand in for
-// it: flash attention for bfloat16 without a mask, and the memory-efficient one for the rest.
+// Attention by the back end's fused kernel, or where it has none by the plain formula.
 #include "runtime/kernels/attention.h"
 
-#include <ATen/ops/_scaled_dot_product_efficient_attention.h>
-#include <ATen/ops/_scaled_dot_product_efficient_attention_backward.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
+#include <ATen/ops/arange.h>
 
 #include <cmath>
+#include <limits>
+
+#include "ir/ops.h"
+#include "runtime/backend.h"
 
 namespace plait {
 namespace {
 
 using at::Tensor;
 
-constexpr int64_t kWidthUnit = 8;
-constexpr int64_t kMaskUnit = 16;
-constexpr int64_t kLogsumexpUnit = 32;
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
-std::optional<Tensor> if_defined(const Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+// Where a query may not look, given the queries' positions.
+Tensor later_keys(const Tensor& positions, int64_t key_count) {
+  return at::arange(key_count, positions.options()).gt(positions.unsqueeze(1));
 }
 
-// Contiguous, at an aligned address, and with zeros up to a multiple of `unit` in the last dimension.
-Tensor padded(const Tensor& tensor, int64_t unit) {
-  Shape shape = tensor.sizes().vec();
-  shape.back() = ceil_div(shape.back(), unit) * unit;
-  const bool fits = shape.back() == tensor.size(-1);
-  if (fits && tensor.is_contiguous() && tensor.storage_offset() % unit == 0) return tensor;
-  const Tensor result = fits ? tensor.new_empty(shape) : tensor.new_zeros(shape);
-  result.narrow(-1, 0, tensor.size(-1)).copy_(tensor);
-  return result;
-}
+// Its tensors are [batch, key heads, the queries of all the heads that share one, width].
+class Formula {
+ public:
+  explicit Formula(const Attention& a)
+      : a_(a),
+        dtype_(to_torch(accumulation_type(from_torch(a.query.scalar_type())))),
+        query_(grouped(a.query)),
+        key_(a.key.to(dtype_)),
+        value_(a.value.to(dtype_)) {}
 
-// The GPU's kernels want the heads of one position side by side.
-Tensor by_position(const Tensor& tensor) { return padded(tensor.transpose(1, 2), kWidthUnit).transpose(1, 2); }
-
-struct OnGpu {
-  bool flash;
-  // How many copies of each key head the kernel needs.
-  int64_t copies;
-  Tensor query;
-  Tensor key;
-  Tensor value;
-  Tensor bias;
-  double scale;
-
-  explicit OnGpu(const Attention& a)
-      : flash(a.query.scalar_type() == at::kBFloat16 && !a.mask.defined() && a.query.size(3) <= 128 &&
-              (!a.causal || a.query.size(2) == a.key.size(2))),
-        copies(flash ? 1 : a.query.size(1) / a.key.size(1)),
-        query(by_position(a.query)),
-        key(by_position(repeated(a.key))),
-        value(by_position(repeated(a.value))),
-        scale(a.scale.value_or(1 / std::sqrt(static_cast<double>(a.query.size(3))))) {
-    if (!a.mask.defined()) return;
-    Shape shape = a.mask.sizes().vec();
-    shape.back() = key.size(2);
-    bias = padded(a.mask.to(query.dtype()).expand(shape), kMaskUnit)
-               .narrow(-1, 0, key.size(2))
-               .expand({query.size(0), query.size(1), query.size(2), key.size(2)});
+  std::array<Tensor, 2> forward() const {
+    const Tensor weights = scores();
+    const Tensor greatest = weights.amax(3, true);
+    const Tensor is_blind = greatest.eq(kMinusInfinity);
+    const Tensor total =
+        weights.sub_(greatest.masked_fill_(is_blind, 0)).exp_().sum(3, true).masked_fill_(is_blind, 1);
+    if (a_.dropout > 0) weights.mul_(kept());
+    return {by_head(grouped(weights).matmul(value_)).div_(total.mul(1 - a_.dropout)).to(a_.query.dtype()),
+            total.log().add_(greatest).squeeze(3)};
   }
 
-  Tensor repeated(const Tensor& heads) const {
-    return heads.unsqueeze(2).expand({-1, -1, copies, -1, -1}).flatten(1, 2);
+  std::array<Tensor, 3> backward(const Attention::Outcome& outcome) const {
+    const Tensor weights = scores().sub_(outcome.logsumexp.unsqueeze(3)).exp_();
+    // Beside a huge bias, the logsumexp has lost the logarithm of the row's sum. Without dropout that is so for
+    // PyTorch's own kernels too, and the keys may be only some of the row's.
+    if (a_.dropout > 0) weights.div_(weights.sum(3, true).clamp_min_(std::numeric_limits<float>::min()));
+    const Tensor gradient = grouped(outcome.gradient);
+    const Tensor of_weights = by_head(gradient.matmul(value_.mT()));
+    const Tensor factors = a_.dropout > 0 ? kept().div_(1 - a_.dropout) : Tensor();
+    if (factors.defined()) of_weights.mul_(factors);
+    const Tensor mean = factors.defined() ? of_weights.mul(weights).sum(3, true)
+                                          : by_head(gradient).mul(outcome.result).sum(3, true);
+    const Tensor of_scores = grouped(of_weights.sub_(mean).mul_(weights));
+    if (factors.defined()) weights.mul_(factors);
+    const auto narrow = [&](const Tensor& wide) { return wide.to(a_.query.dtype()); };
+    return {narrow(by_head(of_scores.matmul(key_)).mul_(a_.scale)),
+            narrow(of_scores.mT().matmul(query_).mul_(a_.scale)), narrow(grouped(weights).mT().matmul(gradient))};
   }
-  Tensor summed(const Tensor& heads) const { return copies == 1 ? heads : heads.unflatten(1, {-1, copies}).sum(2); }
+
+ private:
+  Tensor grouped(const Tensor& heads) const {
+    return heads.to(dtype_).reshape({heads.size(0), a_.key.size(1), -1, heads.size(3)});
+  }
+  Tensor by_head(const Tensor& groups) const {
+    return groups.view({groups.size(0), a_.query.size(1), -1, groups.size(3)});
+  }
+
+  Tensor scores() const {
+    Tensor all = by_head(query_.mul(a_.scale).matmul(key_.mT()));
+    if (a_.mask.defined()) all.add_(a_.mask);
+    if (a_.causal)
+      all.masked_fill_(later_keys(at::arange(all.size(2), all.options().dtype(at::kLong)), all.size(3)),
+                       kMinusInfinity);
+    return all;
+  }
+
+  // What dropout on the whole matrix of weights would keep.
+  Tensor kept() const {
+    Value weights = a_.whole_query();
+    weights.type.shape[3] = a_.key.size(2);
+    weights.type.dtype = from_torch(dtype_);
+    return a_.frame.backend.draw(a_.frame, weights, {"bernoulli", a_.seed, a_.call, 1 - a_.dropout});
+  }
+
+  const Attention& a_;
+  c10::ScalarType dtype_;
+  Tensor query_;
+  Tensor key_;
+  Tensor value_;
 };
 
-// No fused kernel of a GPU takes float64.
-bool runs_on_cpu(const Attention& a) { return a.query.is_cpu() || a.query.scalar_type() == at::kDouble; }
+// A device that has only some of the queries, and all the keys, must be told which it has.
+Attention attention_of(const Frame& frame) {
+  Attention a(frame);
+  if (!a.causal || a.whole_query().sharding.dims[2].empty()) return a;
+  const Tensor hidden = later_keys(frame.indices(a.whole_query(), 2), a.key.size(2));
+  a.mask = (a.mask.defined() ? a.mask : a.query.new_zeros({})).masked_fill(hidden, kMinusInfinity);
+  a.causal = false;
+  return a;
+}
 
-Tensor on_cpu(const Tensor& tensor) { return tensor.defined() ? dense_rows(tensor.cpu()) : tensor; }
-
-void forward(Frame& frame) { std::ranges::copy(Attention::of(frame).forward(), frame.results.begin()); }
+void forward(Frame& frame) { std::ranges::copy(attention_of(frame).forward(), frame.results.begin()); }
 
 void backward(Frame& frame) {
-  const auto gradients =
-      Attention::of(frame).backward(frame.named("grad_out"), frame.named("out"), frame.named("logsumexp"));
-  std::ranges::copy(gradients, frame.results.begin());
+  std::ranges::copy(
+      attention_of(frame).backward({frame.named("grad_out"), frame.named("out"), frame.named("logsumexp")}),
+      frame.results.begin());
 }
 
 }  // namespace
 
-Attention Attention::of(const Frame& frame) {
+Attention::Attention(const Frame& of)
+    : frame(of),
+      query(of.named("query")),
+      key(of.named("key")),
+      value(of.named("value")),
+      mask(of.named("attn_mask")) {
+  const Op op(of.program, of.node);
+  causal = op.flag("is_causal");
+  scale = op.number("scale", 1 / std::sqrt(static_cast<double>(query.size(3))));
+  if (!op.has("dropout")) return;
+  dropout = of.number(op.attribute("dropout")).toDouble();
+  seed = of.number(op.attribute("seed")).toInt();
+  call = of.number(op.attribute("call")).toInt();
+}
+
+const Value& Attention::whole_query() const {
   const Op op(frame.program, frame.node);
-  return {frame.named("query"), frame.named("key"),
-          frame.named("value"), frame.named("attn_mask"),
-          op.flag("is_causal"), op.has("scale") ? std::optional(op.number("scale")) : std::nullopt};
+  return op.value(op.tensor("query"));
 }
 
 std::array<Tensor, 2> Attention::forward() const {
-  if (suits_own_kernel(*this)) return own_attention(*this);
-  if (runs_on_cpu(*this)) {
-    const auto [result, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
-        on_cpu(query), on_cpu(key), on_cpu(value), 0, causal, if_defined(on_cpu(mask)), scale);
-    return {result.to(query.device()), logsumexp.to(query.device())};
-  }
-  const OnGpu g(*this);
-  const auto unpadded = [&](const auto& results) -> std::array<Tensor, 2> {
-    return {std::get<0>(results).narrow(3, 0, query.size(3)), std::get<1>(results).narrow(2, 0, query.size(2))};
-  };
-  if (g.flash)
-    return unpadded(at::_scaled_dot_product_flash_attention(g.query, g.key, g.value, 0, causal, false, g.scale));
-  return unpadded(at::_scaled_dot_product_efficient_attention(g.query, g.key, g.value, if_defined(g.bias), true, 0,
-                                                              causal, g.scale));
+  const auto fused = frame.backend.attend(*this);
+  return fused ? *fused : Formula(*this).forward();
 }
 
-std::array<Tensor, 3> Attention::backward(const Tensor& gradient, const Tensor& result,
-                                          const Tensor& logsumexp) const {
-  if (suits_own_kernel(*this)) return own_attention_backward(*this, gradient, result, logsumexp);
-  if (runs_on_cpu(*this)) {
-    const auto [of_query, of_key, of_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-        on_cpu(gradient), on_cpu(query), on_cpu(key), on_cpu(value), on_cpu(result), logsumexp.cpu(), 0, causal,
-        if_defined(on_cpu(mask)), scale);
-    return {of_query.to(query.device()), of_key.to(query.device()), of_value.to(query.device())};
-  }
-  const OnGpu g(*this);
-  const auto unpadded = [&](const auto& results) -> std::array<Tensor, 3> {
-    const auto cut = [&](const Tensor& tensor) { return tensor.narrow(3, 0, query.size(3)); };
-    return {cut(std::get<0>(results)), g.summed(cut(std::get<1>(results))), g.summed(cut(std::get<2>(results)))};
-  };
-  // Without dropout, the kernels do not read the random state.
-  if (g.flash) {
-    const Tensor state = query.new_empty({2}, at::kUInt64);
-    return unpadded(at::_scaled_dot_product_flash_attention_backward(
-        by_position(gradient), g.query, g.key, g.value, by_position(result), logsumexp.contiguous(), {}, {},
-        query.size(2), key.size(2), 0, causal, state, state, g.scale));
-  }
-  const Tensor state = query.new_empty({}, at::kLong);
-  return unpadded(at::_scaled_dot_product_efficient_attention_backward(
-      by_position(gradient), g.query, g.key, g.value, g.bias, by_position(result),
-      padded(logsumexp, kLogsumexpUnit), state, state, 0, {true, true, true, false}, causal, g.scale));
+std::array<Tensor, 3> Attention::backward(const Outcome& outcome) const {
+  const auto fused = frame.backend.attend_backward(*this, outcome);
+  return fused ? *fused : Formula(*this).backward(outcome);
 }
 
 void add_attention_kernels(KernelTable& table) {
-  table["_scaled_dot_product_flash_attention_for_cpu"] = always(forward);
-  table["_scaled_dot_product_flash_attention_for_cpu_backward"] = always(backward);
+  table[ops::kAttention] = always(forward);
+  table[ops::kAttentionBackward] = always(backward);
 }
 
 }  // namespace plait

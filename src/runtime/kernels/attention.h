@@ -1,4 +1,4 @@
-// Fused attention on [batch, heads, sequence, width], on either kind of device.
+// Attention on [batch, heads, sequence, width].
 #pragma once
 
 #include <array>
@@ -8,6 +8,14 @@
 namespace plait {
 
 struct Attention {
+  // What backward needs. `result` and `logsumexp` may be those over more keys than these.
+  struct Outcome {
+    at::Tensor gradient;
+    at::Tensor result;
+    at::Tensor logsumexp;
+  };
+
+  const Frame& frame;
   at::Tensor query;
   // These two may have fewer heads.
   at::Tensor key;
@@ -16,26 +24,22 @@ struct Attention {
   at::Tensor mask;
   // Query i sees the keys up to i.
   bool causal = false;
-  std::optional<double> scale;
+  double scale = 1;
+  double dropout = 0;
+  // With dropout: the random stream.
+  int64_t seed = 0;
+  int64_t call = 0;
 
-  // From the arguments of PyTorch's op.
-  static Attention of(const Frame& frame);
+  // From the node's arguments.
+  explicit Attention(const Frame& of);
 
-  // The result, and the logarithm of each row's sum of exponentials.
+  // The result, and the logarithm of each row's sum of exponentials. A row that may look nowhere gives zeros.
   std::array<at::Tensor, 2> forward() const;
-  // The gradients of query, key and value. `result` and `logsumexp` may be those over more keys than these.
-  std::array<at::Tensor, 3> backward(const at::Tensor& gradient, const at::Tensor& result,
-                                     const at::Tensor& logsumexp) const;
+  // The gradients of query, key and value.
+  std::array<at::Tensor, 3> backward(const Outcome& outcome) const;
+
+  // The whole tensor of which `query` is a shard.
+  const Value& whole_query() const;
 };
-
-inline at::Tensor dense_rows(const at::Tensor& tensor) {
-  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
-}
-
-// With the kernels of vector/matrices.h.
-bool suits_own_kernel(const Attention& attention);
-std::array<at::Tensor, 2> own_attention(const Attention& attention);
-std::array<at::Tensor, 3> own_attention_backward(const Attention& attention, const at::Tensor& gradient,
-                                                 const at::Tensor& result, const at::Tensor& logsumexp);
 
 }  // namespace plait

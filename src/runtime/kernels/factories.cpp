@@ -1,5 +1,5 @@
 #include "ir/ops.h"
-#include "runtime/kernel.h"
+#include "runtime/backend.h"
 
 namespace plait {
 namespace {
@@ -20,6 +20,14 @@ void arange(Frame& frame) {
   }
 }
 
+void random(Frame& frame) {
+  const c10::IValue* numbers = frame.scalars;
+  frame.results[0] =
+      frame.backend.draw(frame, frame.result_value(),
+                         {std::get<std::string>(frame.node.call->find("distribution")->value), numbers[0].toInt(),
+                          numbers[1].toInt(), numbers[2].toScalar(), numbers[3].toScalar()});
+}
+
 void device_constant(Frame& frame) {
   frame.results[0] = frame.new_result().fill_(Op(frame.program, frame.node).integers("values")[frame.device]);
 }
@@ -29,6 +37,7 @@ void device_constant(Frame& frame) {
 void add_factory_kernels(KernelTable& table) {
   table[ops::kFull] = always(full);
   table[ops::kArange] = always(arange);
+  table[ops::kRandom] = always(random);
   table[ops::kDeviceConstant] = always(device_constant);
 }
 

@@ -12,6 +12,7 @@ namespace {
 using at::Tensor;
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+constexpr double kLeastBias = std::numeric_limits<float>::lowest() / 2;
 
 // The part of this device's queries that sees the block which it has at this step.
 struct Meeting {
@@ -19,7 +20,7 @@ struct Meeting {
   int64_t first_query = 0;
   int64_t key_count = 0;
 
-  explicit Meeting(const Frame& frame) : attention(Attention::of(frame)) {
+  explicit Meeting(const Frame& frame) : attention(frame) {
     const Op op(frame.program, frame.node);
     const Value& queries = frame.operand_value(0);
     const Axes axes = axes_of(queries.sharding.dims[2]);
@@ -39,6 +40,9 @@ struct Meeting {
     std::tie(attention.key, attention.value) = halves(frame.named("block"));
     if (attention.mask.defined() && attention.mask.size(-1) > 1)
       attention.mask = attention.mask.narrow(-1, keys.start, key_count);
+    // A kernel may scale the scores by log2(e). The least float must not overflow then, and pass for a hidden key.
+    if (Tensor& mask = attention.mask; mask.defined() && mask.scalar_type() != at::kHalf)
+      mask = mask.clamp_min(kLeastBias).masked_fill_(mask.eq(kMinusInfinity), kMinusInfinity);
   }
 
   Tensor rows(const Tensor& by_query) const { return by_query.slice(2, first_query); }
@@ -97,8 +101,8 @@ void backward(Frame& frame) {
   const Meeting meeting(frame);
   if (meeting.key_count == 0) return;  // results that are left out are zeros
   const auto [of_query, of_key, of_value] =
-      meeting.attention.backward(meeting.rows(frame.named("grad_out")), meeting.rows(frame.named("out")),
-                                 meeting.rows(frame.named("logsumexp")));
+      meeting.attention.backward({meeting.rows(frame.named("grad_out")), meeting.rows(frame.named("out")),
+                                  meeting.rows(frame.named("logsumexp"))});
   for (const int r : {0, 1}) frame.results[r] = frame.new_result(r).zero_();
   meeting.rows(frame.results[0]).copy_(of_query);
   const auto [keys, values] = meeting.halves(frame.results[1]);

@@ -1,5 +1,5 @@
 // Embedding and class losses where each device has one range of the vocabulary. Each takes the ids in its range
-// and gives zeros for the others, so ids are first checked against the whole vocabulary.
+// and gives zeros for the others, and a plait::check has held the ids against the whole vocabulary.
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/embedding_dense_backward.h>
 
@@ -15,8 +15,6 @@ at::Tensor outside(const at::Tensor& ids, Range range) {
 void embedding(Frame& frame) {
   const at::Tensor& weight = frame.operands[0];
   const at::Tensor& ids = frame.operands[1];
-  const int64_t vocabulary = frame.operand_value(0).type.shape[0];
-  TORCH_CHECK_INDEX(!outside(ids, {0, vocabulary}).any().item<bool>(), "index out of range in self");
   const Range own = frame.ranges(frame.operand_value(0), 0)[0];
   const at::Tensor foreign = outside(ids, own);
   frame.results[0] =
@@ -54,9 +52,6 @@ Kernel class_loss(const Graph& program, const Node& node) {
           kernel = aten_kernel({call})](Frame& frame) {
     const at::Tensor ids = frame.operands[target].to(at::kLong);
     const at::Tensor counted = ids.ne(ignored_id);
-    const at::Tensor bad = outside(ids, {0, frame.operand_value(scores).type.shape[1]}).logical_and_(counted);
-    TORCH_CHECK_INDEX(!bad.any().item<bool>(), "Target ", ids.masked_select(bad)[0].item<int64_t>(),
-                      " is out of bounds.");
     const Range own = frame.ranges(frame.operand_value(scores), 1)[0];
     frame.operands[target] =
         ids.sub(own.start).masked_fill_(outside(ids, own).logical_or_(counted.logical_not()), -1);

@@ -254,7 +254,8 @@ TEST_F(Api, MistakesAreRefusedWithTheirCause) {
 TEST(ApiDeathTest, AProgramMayEndWhileItsStepIsRunning) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto program = [] {
-    const Tensor bad = torch::arange(4, plait::device()).index_select(0, torch::arange(8, plait::device()));
+    const Tensor bad =
+        torch::arange(4, plait::device()).index_select(0, torch::arange(8.0, plait::device()).to(torch::kLong));
     plait::sync();
     std::exit(0);
   };

@@ -17,7 +17,12 @@ BufferPtr launch(Runtime& runtime, const std::shared_ptr<Executable>& executable
   return output;
 }
 
-std::vector<c10::Device> cpus(size_t count) { return {count, c10::kCPU}; }
+Runtime cpus(int64_t count) { return {BackendChoice("cpu").make(count), count}; }
+
+std::shared_ptr<Executable> executable_of(Program& p, ValueId output) {
+  static const std::unique_ptr<Backend> backend = BackendChoice("cpu").make(1);
+  return std::make_shared<Executable>(p.compiled({output}), Topology{p.mesh.size()}, *backend);
+}
 
 at::Tensor counting(int64_t rows, int64_t columns) {
   return at::arange(rows * columns, at::kFloat).view({rows, columns});
@@ -28,13 +33,13 @@ std::shared_ptr<Executable> step(Program& p) {
   const ValueId x = p.data({5, 6}, {{"x"}, {"y"}});
   const ValueId product = p.mm(x, p.weight({6, 6}, {{"y"}, {"x"}}));
   const Call add{"aten::add_.Tensor", {{"self", Operand{0}, 0}, {"other", Operand{1}}}, true};
-  return std::make_shared<Executable>(p.compiled({p.add_node(add, {x, product}, {5, 6})}), Topology{p.mesh.size()});
+  return executable_of(p, p.add_node(add, {x, product}, {5, 6}));
 }
 
 TEST(Runtime, QueuedStepsFeedEachOther) {
   Program p({{"x", 2}, {"y", 3}});
   const auto executable = step(p);
-  Runtime runtime(cpus(6));
+  Runtime runtime = cpus(6);
   const at::Tensor weight = counting(6, 6).sub(17).div(4096);
   at::Tensor expected = counting(5, 6);
   BufferPtr x;
@@ -52,7 +57,7 @@ TEST(Runtime, QueuedStepsFeedEachOther) {
 TEST(Runtime, AnInputIsOverwrittenOnlyIfItIsDonated) {
   Program p({{"x", 1}, {"y", 1}});
   const auto executable = step(p);
-  Runtime runtime(cpus(1));
+  Runtime runtime = cpus(1);
   const Input weight{nullptr, at::ones({6, 6})};
   const BufferPtr first = launch(runtime, executable, {{nullptr, counting(5, 6)}, weight});
   runtime.wait_for_all();
@@ -72,8 +77,8 @@ TEST(Runtime, AFailureOnOneDeviceWakesTheOthersAndDropsWhatIsQueued) {
   const ValueId ids = p.data({4}, {{"x"}}, DType::int64);
   const ValueId rows =
       p.add_node({"aten::embedding", {{"weight", Operand{0}}, {"indices", Operand{1}}}}, {table, ids}, {4, 2});
-  const auto executable = std::make_shared<Executable>(p.compiled({p.constrain(rows, {{}, {}})}), Topology{4});
-  Runtime runtime(cpus(4));
+  const auto executable = executable_of(p, p.constrain(rows, {{}, {}}));
+  Runtime runtime = cpus(4);
   for (int round = 0; round < 50; ++round) {
     for (const int64_t first_id : {0, 5, 0, 0}) {
       launch(runtime, executable, {{nullptr, counting(8, 2)}, {nullptr, at::arange(first_id, first_id + 4)}});

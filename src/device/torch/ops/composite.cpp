@@ -1,7 +1,4 @@
 // Ops that are recorded as other ops, because those can be split or because the CPU has no kernel for them.
-#include <ATen/native/transformers/attention.h>
-#include <ATen/ops/_fused_sdp_choice_native.h>
-
 #include "device/record/lazy.h"
 #include "device/torch/ops/ops.h"
 #include "device/torch/record_op.h"
@@ -50,15 +47,6 @@ void index_put(const c10::OperatorHandle& op, Stack* stack) {
   stack->emplace_back(self);
 }
 
-// Accelerators count integers too, and models rely on that.
-void histc(const c10::OperatorHandle& op, Stack* stack) {
-  c10::IValue& input = torch::jit::peek(*stack, 0, op.schema().arguments().size());
-  const c10::ScalarType dtype = input.toTensor().scalar_type();
-  if (!at::isFloatingType(dtype)) input = input.toTensor().to(at::kDouble);
-  record_op(op, stack);
-  stack->back() = stack->back().toTensor().to(dtype);
-}
-
 Tensor plus(const Tensor& gates, const std::optional<Tensor>& bias) {
   return bias && bias->defined() ? gates.add(*bias) : gates;
 }
@@ -90,13 +78,8 @@ void add_composite_ops(OpRegistry& registry) {
   }
   registry.add("_amp_foreach_non_finite_check_and_unscale_", unscale);
   registry.add("_index_put_impl_", torch::CppFunction::makeFromBoxedFunction<&index_put>());
-  registry.add("histc", torch::CppFunction::makeFromBoxedFunction<&histc>());
   registry.add("_thnn_fused_lstm_cell", lstm_cell);
   registry.add("_thnn_fused_gru_cell", gru_cell);
-
-  // Attention takes the path that it would take on the CPU.
-  registry.add("_fused_sdp_choice", at::native::_fused_sdp_choice_cpp);
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&at::native::_fused_sdp_choice_cpp);
 }
 
 void add_autograd_ops(torch::Library& library) {

@@ -30,6 +30,7 @@ void add_storage_ops(OpRegistry& registry);
 void add_content_ops(OpRegistry& registry);
 void add_random_ops(OpRegistry& registry);
 void add_composite_ops(OpRegistry& registry);
+void add_attention_ops(OpRegistry& registry);
 void add_autograd_ops(torch::Library& library);
 void add_autocast_ops(torch::Library& library);
 

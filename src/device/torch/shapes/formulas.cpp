@@ -122,35 +122,12 @@ Returns layer_norm_backward(const c10::OperatorHandle& /*op*/, const NamedArgume
   return Stack{like(arguments.tensor("input")), like(arguments.tensor("weight")), like(arguments.tensor("bias"))};
 }
 
-// It is [batch, heads, sequence, ...], and lies in memory with the sequence before the heads.
-at::Tensor heads_inside(Shape sizes, c10::ScalarType dtype) {
-  std::swap(sizes[1], sizes[2]);
-  return new_meta(sizes, dtype).transpose(1, 2);
-}
-
-bool is_attention(const NamedArguments& arguments) {
-  const at::Tensor query = arguments.tensor("query");
-  return std::ranges::all_of(std::array{"query", "key", "value"}, [&](const char* name) {
-    const at::Tensor tensor = arguments.tensor(name);
-    return tensor.dim() == 4 && tensor.is_floating_point() && tensor.dtype() == query.dtype() &&
-           tensor.size(3) == query.size(3);
-  });
-}
-
-Returns attention(const c10::OperatorHandle& /*op*/, const NamedArguments& arguments) {
-  if (!is_attention(arguments)) return std::nullopt;
-  const at::Tensor query = arguments.tensor("query");
-  const Shape strides = at::infer_dense_strides(query.sizes(), query.strides());
-  return Stack{at::Tensor(at::detail::empty_strided_meta(query.sizes(), strides, query.scalar_type())),
-               heads_inside(query.sizes().slice(0, 3).vec(), at::toOpMathType(query.scalar_type()))};
-}
-
-Returns attention_backward(const c10::OperatorHandle& /*op*/, const NamedArguments& arguments) {
-  if (!is_attention(arguments)) return std::nullopt;
-  Stack returns;
-  for (const char* name : {"query", "key", "value"})
-    returns.emplace_back(heads_inside(arguments.tensor(name).sizes().vec(), arguments.tensor(name).scalar_type()));
-  return returns;
+// Accelerators count integers too, and models rely on that.
+Returns histogram(const c10::OperatorHandle& /*op*/, const NamedArguments& arguments) {
+  const at::Tensor self = arguments.tensor("self");
+  const int64_t bins = arguments["bins"].toInt();
+  if (bins <= 0 || self.is_complex() || self.scalar_type() == at::kBool) return std::nullopt;
+  return Stack{new_meta({bins}, self.scalar_type())};
 }
 
 // ATen's Meta kernel takes bfloat16 alone.
@@ -189,8 +166,7 @@ Returns types_by_formula(const c10::OperatorHandle& op, const OpTraits& traits, 
       {"native_group_norm_backward", channel_norm_backward},
       {"native_batch_norm_backward", channel_norm_backward},
       {"native_layer_norm_backward", layer_norm_backward},
-      {"_scaled_dot_product_flash_attention_for_cpu", attention},
-      {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},
+      {"histc", histogram},
       {"_grouped_mm", grouped_mm},
       {"cat", in_cpp<&at::meta::cat>},
       {"max_pool2d_with_indices", in_cpp<&at::meta::max_pool2d_with_indices>},

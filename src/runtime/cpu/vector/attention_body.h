@@ -4,6 +4,7 @@
 
 #include <ATen/cpu/vec/functional.h>
 
+#include "runtime/cpu/vector/loops_body.h"
 #include "runtime/cpu/vector/matmul_body.h"
 
 namespace plait::CPU_CAPABILITY {
@@ -93,7 +94,7 @@ inline void attend(const HeadGroup& group, Scratch scratch) {
       const Matrix result = of_head(group.result, head, row);
       multiply_packed(scores.all, values, result, false);
       const Rows factors[] = {{result.data, result.row_step, false}, {inverses, 1, true}};
-      select_loop(Primitive::mul)(factors[0], factors, result.rows, width);
+      find_loop(ScalarOp::mul, false, DType::float32)(factors[0], factors, result.rows, width);
     }
   }
 }

@@ -4,6 +4,6 @@
 #define CPU_CAPABILITY_AVX2
 #include "runtime/cpu/vector/attention_body.h"
 
-plait::Loop plait::avx2_loop_for(Primitive op) { return CPU_CAPABILITY::select_loop(op); }
+const plait::Loops& plait::avx2_loops() { return CPU_CAPABILITY::kLoops; }
 const plait::MatrixKernels* plait::avx2_matrix_kernels() { return &CPU_CAPABILITY::kMatrixKernels; }
 #endif

@@ -4,6 +4,6 @@
 #define CPU_CAPABILITY_AVX512
 #include "runtime/cpu/vector/attention_body.h"
 
-plait::Loop plait::avx512_loop_for(Primitive op) { return CPU_CAPABILITY::select_loop(op); }
+const plait::Loops& plait::avx512_loops() { return CPU_CAPABILITY::kLoops; }
 const plait::MatrixKernels* plait::avx512_matrix_kernels() { return &CPU_CAPABILITY::kMatrixKernels; }
 #endif

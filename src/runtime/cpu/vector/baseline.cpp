@@ -5,13 +5,13 @@
 
 namespace plait {
 
-Loop loop_for(Primitive op) {
+const Loops& loops() {
 #ifdef __x86_64__
   static const std::string capability = at::get_cpu_capability();
-  if (capability == "AVX512") return avx512_loop_for(op);
-  if (capability == "AVX2") return avx2_loop_for(op);
+  if (capability == "AVX512") return avx512_loops();
+  if (capability == "AVX2") return avx2_loops();
 #endif
-  return CPU_CAPABILITY::select_loop(op);
+  return CPU_CAPABILITY::kLoops;
 }
 
 }  // namespace plait

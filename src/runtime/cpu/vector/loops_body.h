@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "runtime/cpu/vector/loops.h"
+#include "runtime/cpu/vector/typed_loops_body.h"
 
 namespace plait::CPU_CAPABILITY {
 
@@ -97,8 +97,10 @@ inline void sum_columns(Rows out, const Rows* input, int64_t rows, int64_t colum
   map<plus, 2>(sums, both, rows, columns);
 }
 
-inline Loop select_loop(Primitive op) {
-  using enum Primitive;
+inline Loop find_loop(ScalarOp op, bool of_integers, DType dtype) {
+  using enum ScalarOp;
+  if (op == round) return find_rounding(dtype);
+  if (of_integers) return find_integer_loop(op);
   switch (op) {
     case copy: return map<[](Vec a) { return a; }, 1>;
     case neg: return map<[](Vec a) { return a.neg(); }, 1>;
@@ -106,6 +108,10 @@ inline Loop select_loop(Primitive op) {
     case sqrt: return map<[](Vec a) { return a.sqrt(); }, 1>;
     case rsqrt: return map<[](Vec a) { return a.rsqrt(); }, 1>;
     case exp: return map<[](Vec a) { return a.exp(); }, 1>;
+    case to_integer: return map_plainly<[](float a) { return static_cast<int64_t>(a); }, float>;
+    case expm1: return map<[](Vec a) { return a.expm1(); }, 1>;
+    case sin: return map<[](Vec a) { return a.sin(); }, 1>;
+    case cos: return map<[](Vec a) { return a.cos(); }, 1>;
     case log: return map<[](Vec a) { return a.log(); }, 1>;
     case tanh: return map<[](Vec a) { return a.tanh(); }, 1>;
     case erf: return map<[](Vec a) { return a.erf(); }, 1>;
@@ -117,12 +123,18 @@ inline Loop select_loop(Primitive op) {
     case max: return map<[](Vec a, Vec b) { return at::vec::maximum(a, b); }, 2>;
     case min: return map<[](Vec a, Vec b) { return at::vec::minimum(a, b); }, 2>;
     case fma: return map<[](Vec a, Vec b, Vec c) { return at::vec::fmadd(a, b, c); }, 3>;
-    case zero_unless_above: return map<[](Vec a, Vec b, Vec c) { return Vec::blendv(c, Vec(0), a <= b); }, 3>;
+    case eq: return map<[](Vec a, Vec b) { return a.eq(b); }, 2>;
+    case ne: return map<[](Vec a, Vec b) { return a.ne(b); }, 2>;
+    case lt: return map<[](Vec a, Vec b) { return a.lt(b); }, 2>;
+    case le: return map<[](Vec a, Vec b) { return a.le(b); }, 2>;
+    case select: return map<[](Vec a, Vec b, Vec c) { return Vec::blendv(b, c, a == Vec(0)); }, 3>;
     case row_sum: return sum_rows;
     case row_max: return max_rows;
     case column_sum: return sum_columns;
     default: return nullptr;
   }
 }
+
+inline constexpr Loops kLoops{find_loop, find_transfer, bernoulli};
 
 }  // namespace plait::CPU_CAPABILITY

@@ -1,0 +1,166 @@
+#include "runtime/cuda/stream.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace plait::cuda {
+namespace {
+
+// A lent tensor outlives its last use until its reader is done. Beyond this many, the owner's kernels wait for
+// that.
+constexpr size_t kMaxLoans = 16;
+// PyTorch keeps pinned memory for ever, so a large weight is not worth any.
+constexpr int64_t kMaxPinnedBytes = 256 << 20;
+// From this size on, an upload runs beside the kernels that come before it.
+constexpr int64_t kOverlappedBytes = 1 << 20;
+constexpr int64_t kChecksPerPage = 256;
+
+c10::impl::VirtualGuardImpl gpus() { return {c10::kCUDA}; }
+
+Mark mark_on(const c10::Stream& stream) {
+  auto event = std::make_shared<c10::Event>(c10::kCUDA);
+  event->record(stream);
+  return event;
+}
+
+// `pin_memory` would ask PyTorch's accelerator, which is plait itself.
+at::Tensor pinned(c10::IntArrayRef sizes, c10::ScalarType dtype) {
+  return at::detail::empty_generic(sizes, at::getHostAllocator(c10::kCUDA),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
+}
+
+}  // namespace
+
+CudaStream::CudaStream(c10::Device place)
+    : Stream(place),
+      gpu_(Gpu::at(place.index())),
+      kernels_(gpus().getNewStream(place)),
+      copies_(gpus().getNewStream(place)) {}
+
+at::Tensor CudaStream::upload_now(const at::Tensor& host) {
+  const c10::StreamGuard on_copies(copies_);
+  at::Tensor tensor = host.to(place());
+  gpus().recordDataPtrOnStream(tensor.storage().data_ptr(), kernels_);
+  return tensor;
+}
+
+void CudaStream::adopt_this_thread() {
+  gpus().setDevice(place());
+  gpus().exchangeStream(kernels_);
+  gpu_.make_current();
+}
+
+at::Tensor CudaStream::empty(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) {
+  return at::empty_strided(sizes, strides, at::device(place()).dtype(dtype));
+}
+
+at::Tensor CudaStream::empty(c10::IntArrayRef sizes, c10::ScalarType dtype) {
+  return at::empty(sizes, at::device(place()).dtype(dtype));
+}
+
+at::Tensor CudaStream::upload(c10::IntArrayRef sizes, c10::ScalarType dtype,
+                              c10::function_ref<void(const at::Tensor&)> fill) {
+  const int64_t bytes = c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(dtype));
+  const at::Tensor host =
+      bytes > kMaxPinnedBytes ? at::Tensor(at::detail::empty_cpu(sizes, dtype)) : pinned(sizes, dtype);
+  fill(host);
+  if (bytes > kMaxPinnedBytes) return upload_now(host);
+  if (bytes < kOverlappedBytes) return empty(sizes, dtype).copy_(host, /*non_blocking=*/true);
+  const c10::StreamGuard on_copies(copies_);
+  at::Tensor tensor = empty(sizes, dtype).copy_(host, /*non_blocking=*/true);
+  mark_on(copies_)->block(kernels_);
+  gpus().recordDataPtrOnStream(tensor.storage().data_ptr(), kernels_);
+  return tensor;
+}
+
+Mark CudaStream::mark() { return mark_on(kernels_); }
+
+Mark CudaStream::finish() {
+  // A step that has failed leaves checks that nobody will ask about.
+  verdict();
+  reclaim();
+  mark_on(copies_)->block(kernels_);
+  return mark();
+}
+
+void CudaStream::check(const Node& node, c10::function_ref<void(void*)> launch_check) {
+  const auto place = static_cast<int64_t>(checks_.size());
+  if (place == std::ssize(verdicts_) * kChecksPerPage) verdicts_.push_back(pinned({2 * kChecksPerPage}, at::kLong));
+  int64_t* words = verdicts_[place / kChecksPerPage].mutable_data_ptr<int64_t>() + 2 * (place % kChecksPerPage);
+  words[0] = 0;
+  launch_check(words);
+  checks_.push_back(&node);
+  checked_ = mark();
+}
+
+std::optional<BadIndex> CudaStream::verdict() {
+  const std::vector<const Node*> checks = std::exchange(checks_, {});
+  if (const Mark checked = std::exchange(checked_, nullptr)) checked->synchronize();
+  std::optional<BadIndex> first;
+  for (int64_t place = 0; place < std::ssize(checks); ++place) {
+    const int64_t* words =
+        verdicts_[place / kChecksPerPage].const_data_ptr<int64_t>() + 2 * (place % kChecksPerPage);
+    if (words[0] != 0 && (!first || checks[place]->origin < first->check->origin))
+      first = {checks[place], words[1]};
+  }
+  return first;
+}
+
+c10::Stream CudaStream::copy_stream_on(c10::Device gpu) {
+  if (!reading_.contains(gpu.index())) {
+    const c10::DeviceGuard stay(place());
+    gpus().exchangeStream(reading_.emplace(gpu.index(), gpus().getNewStream(gpu)).first->second);
+  }
+  return reading_.at(gpu.index());
+}
+
+void CudaStream::begin_transfer(const Mark& after) {
+  reclaim(kMaxLoans);
+  gpus().exchangeStream(copies_);
+  after->block(copies_);
+}
+
+void CudaStream::borrow(const at::Tensor& tensor, Stream& owner, const Mark& ready) {
+  borrowed_.emplace_back(tensor, &static_cast<CudaStream&>(owner));
+  if (!ready) return;
+  ready->block(copies_);
+  if (tensor.device() != place()) ready->block(copy_stream_on(tensor.device()));
+}
+
+void CudaStream::end_transfer(bool is_needed) {
+  gpus().exchangeStream(kernels_);
+  const Mark done = mark_on(copies_);
+  if (is_needed) done->block(kernels_);
+  for (auto& [tensor, owner] : std::exchange(borrowed_, {})) {
+    if (is_needed && owner == this) continue;
+    const std::scoped_lock lock(owner->mutex_);
+    owner->loans_.push_back({std::move(tensor), done});
+  }
+}
+
+void CudaStream::reclaim(size_t left) {
+  const std::scoped_lock lock(mutex_);
+  for (; !loans_.empty() && (loans_.size() > left || loans_.front().returned->query()); loans_.pop_front())
+    loans_.front().returned->block(kernels_);
+}
+
+void CudaStream::release_finished() {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(loans_, [](const Loan& loan) { return loan.returned->query(); });
+}
+
+void CudaStream::launch(Function function, int64_t blocks, int threads, const Shape& arguments) const {
+  cuda::launch(function, blocks, threads, kernels_.native_handle(), arguments.data());
+}
+
+void* CudaStream::counters(int64_t count) {
+  if (!counters_.defined() || counters_.numel() < count)
+    counters_ = empty({std::max<int64_t>(2 * count, 1 << 16)}, at::kInt).zero_();
+  return counters_.data_ptr();
+}
+
+}  // namespace plait::cuda
