@@ -3,41 +3,40 @@
 // The mock runs all work at once, and checks with vector clocks that a GPU, which would not, gives the same result.
 #pragma once
 
-#include <c10/core/Stream.h>
-
-#include <cstdlib>
-#include <iostream>
+#include <algorithm>
+#include <cstdint>
 #include <map>
 #include <mutex>
 #include <set>
 
+#include "journal.h"
+
 namespace mock {
 
-// Not an exception, since plait would catch it and go on.
-[[noreturn]] inline void fail(const std::string& message) {
-  std::cerr << "mock CUDA: " << message << '\n';
-  std::abort();
-}
+constexpr int kGpus = 2;
+
+// The remainder by kGpus is the stream's GPU, and a GPU's default stream has the GPU's number.
+using StreamId = int64_t;
 
 // By stream, the last piece of its work that is known to come earlier.
-using Clock = std::map<c10::StreamId, int64_t>;
+using Clock = std::map<StreamId, int64_t>;
 
 struct Usage {
-  c10::StreamId owner;
+  StreamId owner;
   Clock writes{};
   Clock reads{};
   // The streams that the allocator will wait for before it reuses the memory.
-  std::set<c10::StreamId> recorded{};
+  std::set<StreamId> recorded{};
 };
 
 class Timeline {
  public:
-  Clock now(c10::StreamId stream) {
+  Clock now(StreamId stream) {
     const std::scoped_lock lock(mutex_);
     return streams_[stream];
   }
 
-  void stream_waits(c10::StreamId stream, const Clock& event) {
+  void stream_waits(StreamId stream, const Clock& event) {
     const std::scoped_lock lock(mutex_);
     join(streams_[stream], event);
   }
@@ -53,7 +52,7 @@ class Timeline {
     return covers(done_, event);
   }
 
-  void use(Usage& usage, c10::StreamId stream, bool writes, const std::string& op) {
+  void use(Usage& usage, StreamId stream, bool writes, const std::string& op) {
     const std::scoped_lock lock(mutex_);
     Clock& clock = streams_[stream];
     join(clock, done_);
@@ -62,7 +61,7 @@ class Timeline {
     (writes ? usage.writes : usage.reads)[stream] = ++clock[stream];
   }
 
-  void record_stream(Usage& usage, c10::StreamId stream) {
+  void record_stream(Usage& usage, StreamId stream) {
     const std::scoped_lock lock(mutex_);
     usage.recorded.insert(stream);
   }
@@ -71,7 +70,7 @@ class Timeline {
   void free(Usage& usage) {
     const std::scoped_lock lock(mutex_);
     join(usage.reads, usage.writes);
-    for (const c10::StreamId stream : usage.recorded) usage.reads.erase(stream);
+    for (const StreamId stream : usage.recorded) usage.reads.erase(stream);
     join(streams_[usage.owner], done_);
     if (!covers(streams_[usage.owner], usage.reads)) fail("memory is freed while another stream is using it");
   }
@@ -88,8 +87,10 @@ class Timeline {
   }
 
   std::mutex mutex_;
-  std::map<c10::StreamId, Clock> streams_;
+  std::map<StreamId, Clock> streams_;
   Clock done_;
 };
+
+inline Timeline& timeline = *new Timeline;
 
 }  // namespace mock
