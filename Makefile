@@ -11,6 +11,7 @@ CXX_FILES = $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -na
 
 .PHONY: build build-tests demo chat-demo test lint format bench costs estimates clean
 .PHONY: ops random-programs sanitize fuzz two-hosts kill-saves installs
+.PHONY: gpu-check gpu-build gpu-test gpu-bench
 
 $(BIN)/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -62,6 +63,31 @@ costs: build
 estimates: build
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/automatic.py
+
+# For a machine with a GPU and PyTorch 2.11 or later. These use no network, and install only into build/gpu.
+GPU_SITE := build/gpu/site
+GPU_PYTHON = PYTHONPATH="$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1 $(PYTHON)
+GPU_TESTS = $(filter-out %/test_gpu_check.py,$(wildcard tests/python/test_gpu*.py))
+if_installed = $(shell $(PYTHON) -c 'import $(1)' 2> /dev/null && echo $(2))
+
+# A failed test does not stop the benchmark.
+gpu-check: gpu-build
+	$(MAKE) gpu-test; status=$$?; $(MAKE) gpu-bench && exit $$status
+
+gpu-build:
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --no-index \
+	  --upgrade --target $(GPU_SITE) --config-settings=build-dir=build/gpu .
+	touch $(GPU_SITE)/.ready
+
+$(GPU_SITE)/.ready: CMakeLists.txt $(shell find cmake include python src -type f -not -name '*.pyc')
+	$(MAKE) gpu-build
+
+gpu-test: $(GPU_SITE)/.ready
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest $(call if_installed,xdist,--numprocesses=14 --dist=worksteal) \
+	  $(call if_installed,pytest_timeout,--timeout=180 --timeout-method=thread) $(GPU_TESTS) $(PYTEST_ARGS)
+
+gpu-bench: $(GPU_SITE)/.ready
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 # The long forms of checks that `make test` runs a slice of.
 ops: build

@@ -9,7 +9,7 @@ import plait
 from contenders import LAYOUTS
 from isolation import alone
 from plait import _C
-from plait.planning.hardware import PRESETS, cluster_of
+from plait._hardware.description import PRESETS, cluster_of
 from run import race
 from workloads import Llama
 
@@ -17,7 +17,7 @@ LLAMA_8B = Llama(4096, 32, 32, 8, 14336, 128256, batch=8, sequence=4096)
 
 
 def choose_for_8b() -> str:
-    """For 32 GPUs of 80 GB that are not there, so the step is only rehearsed."""
+    """For 32 GPUs of 80 GB that are not there, so the step is only a dry run."""
     plait.use_spmd(1)
     mesh = _C.Mesh.of_sizes([("x", 4), ("y", 2), ("z", 4)], 32)
     cluster = cluster_of(PRESETS["h100"], 32)
@@ -27,7 +27,7 @@ def choose_for_8b() -> str:
         tensor.data.copy_(torch.zeros(()))  # on the host, as one number
     optimizer, ids = torch.optim.AdamW(model.parameters()), LLAMA_8B.inputs()["input_ids"].to(plait.device())
     _C.choose_shardings(mesh, cluster)
-    _C.begin_rehearsal()
+    _C.begin_dry_run()
     with torch.autocast("plait"):
         model(input_ids=ids, labels=ids).loss.backward()
     optimizer.step()
@@ -35,7 +35,7 @@ def choose_for_8b() -> str:
     start = time.perf_counter()
     plait.sync()
     seconds = time.perf_counter() - start
-    program, layer = _C.end_rehearsal()[-1], model.model.layers[1]
+    program, layer = _C.end_dry_run()[-1], model.model.layers[1]
     specs = [chosen and chosen["spec"] for chosen in program.inputs_of([*layer.mlp.parameters()], [mesh])]
     peak = program.estimate(cluster, [mesh], False)["stages"][0]["peak_bytes"]
     return (

@@ -18,9 +18,9 @@ from torch.utils import checkpoint
 import plait
 from isolation import alone
 from plait import cli
-from plait.planning.dry_run import empty_model
-from plait.planning.forecast import Forecaster
 from plait.trainer.config import MeshSection, load_config
+from plait.trainer.planner.forecast import Forecaster
+from plait.trainer.planner.warm_step import empty_model
 from workloads import LLAMAS
 
 LLAMA_70B = Path(__file__).with_name("llama-70b.toml")
