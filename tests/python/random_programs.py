@@ -9,6 +9,7 @@ import sys
 import warnings
 
 import torch
+import torch.nn.functional as F  # noqa: F401 (the steps use it)
 
 import plait
 from plait import _C
@@ -43,7 +44,7 @@ class Program:
         self.meshes = [random_mesh(self.rng) for _ in range(self.rng.choice([1, 1, 2]))]
         self.differentiable = self.rng.random() < 0.5
         self.has_stages = self.rng.random() < 0.3
-        self.dtype = self.rng.choice([torch.float32, torch.float64])  # only float32 is fused
+        self.dtype = self.rng.choice([torch.float32, torch.float64])  # float64 is not fused
         self.leaves, self.variables, self.log, self.largest = [], [], [], 1
         for _ in range(2):
             self.new([self.rng.choice([1, 2, 3, 4, 5, 6, 8]) for _ in range(self.rng.randint(1, 4))])
@@ -175,10 +176,51 @@ class Program:
             self.check(pair)
 
 
+class ProgramOfChains(Program):
+    """Longer chains of what fuses, in float32, on rows that fill whole vectors."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.dtype, self.leaves, self.variables, self.has_stages = torch.float32, [], [], False
+        for _ in range(2):
+            rows = [self.rng.randint(1, 4) for _ in range(self.rng.randint(0, 3))]
+            self.new([*rows, self.rng.choice([1, 5, 8, 16, 24, 40, 72])])
+
+    def compute(self, pair):
+        options = [
+            "x + y",
+            "(x * 1).tanh() * y.clone()",
+            "F.silu(x * 1) + y",
+            "F.gelu(x + y)",
+            "(x + y).sigmoid() * 2",
+        ]
+        options += [
+            "(x * 1).masked_fill(y > 0.3, 2)",
+            "x.clone().clamp(-1, 1) + y",
+            "x + (y.detach() > 0.1).long() * 2",
+        ]
+        if pair[0].dim() > 0:
+            width, ids = pair[0].shape[-1], "torch.arange(x.numel() // x.shape[-1], device=x.device) % x.shape[-1]"
+            half, reduction = width // 2, self.rng.choice(["mean", "none", "sum"])
+            options += [
+                f"F.layer_norm(x + y + torch.arange({width}, device=x.device), [{width}]) * y.clone()",
+                "(x + y).log_softmax(-1) * 1",
+                "(x * 1) * torch.rsqrt((x * 1).pow(2).mean(-1, True) + 1)",
+                f"torch.cat([-x[..., {half}:], x[..., :{half}]], -1) * y.clone() + x",
+                f"F.pad(x * 2, ({half}, 8)) + 1",
+                f"F.cross_entropy((x + y).reshape(-1, {width}), {ids}, reduction='{reduction}')",
+                "x - x.mean(-1, True) + x.sum(0)",
+                f"F.silu((x * 1)[..., :{width - half}]) * (x * 1)[..., {half}:]",
+            ]
+        self.apply(self.rng.choice(options), pair, self.like(pair[0].shape))
+        if self.rng.random() < 0.6:
+            self.compute(self.rng.choice(self.variables[-3:]))
+
+
 def run_programs(first_seed, count):
     warnings.simplefilter("ignore")
     for seed in range(first_seed, first_seed + count):
-        program = Program(seed)
+        program = ProgramOfChains(seed) if seed % 4 == 3 else Program(seed)
         try:
             program.run()
         except Exception as error:

@@ -10,8 +10,9 @@ import torch
 
 import plait
 
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["plait", "torch._dynamo", "transformers.models.llama.modeling_llama"])
+# A fork cannot use CUDA if one of the imports before it has asked for a GPU.
+_processes = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(["plait", "torch._dynamo", "transformers.models.llama.modeling_llama"])
 
 
 def _run(devices, function, arguments):

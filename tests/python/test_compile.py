@@ -157,3 +157,17 @@ def test_per_device_code_inside_and_outside_a_compiled_function(mesh):
         result.sum().backward()
         assert_same(result, whole.sin().sum(0, keepdim=True))
         assert_same(x.grad, whole.cos())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_attention_with_dropout_stays_one_op(dynamic):
+    def attend(q):
+        return torch.nn.functional.scaled_dot_product_attention(q, q * 2, q[..., :4], dropout_p=0.3).sin()
+
+    q, results = put(torch.randn(2, 3, 12, 8, requires_grad=True)), []
+    for function in attend, torch.compile(attend, dynamic=dynamic):
+        torch.manual_seed(1)
+        outputs = [function(q) for _ in range(3)]
+        results.append([t.cpu() for t in (*outputs, *torch.autograd.grad(sum(outputs).sum(), q))])
+        assert "plait::attention" in {event.name for event in plait.explain(function, q).timeline}
+    torch.testing.assert_close(*results)

@@ -18,7 +18,7 @@ OPTIMIZERS = {
 
 def step(model, optimizer, ids, shift=0):
     ids = ids.to(model.device)
-    ids = ids + shift if shift else ids
+    ids = (ids.float() + shift).long() if shift else ids
     optimizer.zero_grad()
     loss = model(input_ids=ids, labels=ids).loss
     loss.backward()
@@ -70,7 +70,7 @@ def test_weights_survive_a_bad_token_that_was_computed_on_the_device(sizes, good
 def test_a_failure_undoes_what_eager_pytorch_would_not_have_reached(mesh):
     counter, table = put(torch.zeros(4), mesh, ("x",)), put(torch.ones(3))
     counter += 1
-    picked = table[put(torch.tensor([1])) + 5]
+    picked = table[put(torch.tensor([6.0])).long()]
     counter += 10
     unrelated = table * 2
     with pytest.raises(IndexError, match="out of bounds"):
@@ -85,7 +85,7 @@ def test_a_failure_undoes_what_eager_pytorch_would_not_have_reached(mesh):
 def test_a_target_beyond_a_split_vocabulary(mesh):
     scores = put(torch.randn(2, 5), mesh, (None, ("x", "y")))
     with pytest.raises(IndexError, match="Target 5 is out of bounds"):
-        F.cross_entropy(scores, put(torch.tensor([0, 4])) + 1).item()
+        F.cross_entropy(scores, put(torch.tensor([1.0, 5])).long()).item()
 
 
 def test_assertions_are_not_dropped():

@@ -5,58 +5,32 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 
+import accuracy
 import plait
-from support import assert_same, in_new_process, put, random_spec, run_script
+from support import assert_same, in_new_process, put, run_script
 
-
-def rotate(x, y):
-    half = x.shape[-1] // 2
-    return torch.cat([-x[..., half:], x[..., :half]], -1) * y + x
-
-
-CHAINS = {
-    "arithmetic": lambda x, y: (
-        (1 - x * y / (y.abs() + 2)).sub(y, alpha=3).add(x, alpha=0.5).square().add(1).reciprocal()
-    ),
-    "powers": lambda x, y: (x**2 + 1) ** 0.5 + (y**2 + 1) ** -0.5 + x**3,
-    "functions": lambda x, y: (x * y).tanh().exp().log1p() + (x.erf() + 3).log().sqrt() + y.sigmoid() * 2,
-    "activations": lambda x, y: F.silu(x) * y + F.gelu(x * 2) + F.gelu(x + y, approximate="tanh") + (x - y).relu(),
-    "extremes": lambda x, y: torch.maximum(x * 2, y) + torch.minimum(x, y * 2) - (x * 3).amax(-1, True),
-    "norm": lambda x, y: y * (x * torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6)),
-    "rotation": rotate,
-    "update": lambda x, y: torch.lerp(x * 1, y, 0.1).addcmul(x, y, value=0.3).addcdiv(x, y * y + 1, value=-2),
-    "total": lambda x, y: (x * y).square().sum() * x,
-}
 SHAPES = [((3000,), (3000,)), ((5, 1, 1300), (1300,)), ((130, 7, 6), (7, 1)), ((2, 3, 4, 18), (2, 1, 4, 18))]
 
 
-def check_chain(name):
+def check_chain(name, dtype):
     rng = random.Random(name)
     torch.manual_seed(0)
-    mesh = plait.make_mesh(x=-1, y=min(2, plait.global_runtime_device_count()))
-    for shapes in SHAPES * 2 + [((300, 700), (700,))]:
-        order = rng.sample(range(len(shapes[0])), len(shapes[0]))
-        x = torch.randn([shapes[0][d] for d in order], requires_grad=True)
-        y = torch.randn(shapes[1], requires_grad=True)
-        moved = [put(t, mesh, random_spec(rng, mesh, t.dim())) for t in (x, y)]
-        weights, results = torch.rand(shapes[0]), []
-        for a, b in moved, (x.double(), y.double()):
-            result = CHAINS[name](a.permute([order.index(d) for d in range(len(order))]), b)
-            results.append([result, *torch.autograd.grad(result, (a, b), weights.to(result))])
-        for ours, exact in zip(*results, strict=True):
-            assert (ours.cpu() - exact).norm() <= 2e-5 * exact.norm(), (shapes, order)
+    for start, shapes in [*((start, each) for start in (0, 1) for each in SHAPES), (0, ((300, 700), (700,)))]:
+        accuracy.check_chain(name, dtype, *shapes, rng, start, permutes=True)
 
 
-@pytest.mark.parametrize("name", CHAINS)
-def test_chains_and_their_gradients(name):
-    check_chain(name)
+@pytest.mark.parametrize("dtype", accuracy.DTYPES, ids=str)
+@pytest.mark.parametrize("name", accuracy.CHAINS)
+def test_chains_and_their_gradients(name, dtype):
+    check_chain(name, dtype)
 
 
 def check_all_chains():
-    for name in CHAINS:
-        check_chain(name)
+    for dtype in accuracy.DTYPES:
+        for name in accuracy.CHAINS:
+            check_chain(name, dtype)
+    accuracy.check_integers_and_bools((37, 101))
 
 
 def test_one_device_with_several_threads():
@@ -73,12 +47,21 @@ def test_lower_instruction_sets(capability):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(
-    "function", [torch.relu, torch.sigmoid, torch.tanh, torch.rsqrt, torch.log, F.silu, lambda x: x.amax(-1, True)]
-)
-def test_special_values(function):
-    x = torch.tensor([[0.0, -1, 100, -100, float("inf")], [1, float("nan"), 2, float("-inf"), 3]])
-    torch.testing.assert_close(function(put(x) * 1).cpu(), function(x), equal_nan=True)
+@pytest.mark.parametrize("dtype", accuracy.DTYPES, ids=str)
+def test_special_values(dtype):
+    accuracy.check_special_values(dtype)
+
+
+@pytest.mark.parametrize("dtype", accuracy.DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(3, 100_003), (50_000, 3), (40, 50, 70)], ids=str)
+def test_long_sums(dtype, shape):
+    accuracy.check_sums(dtype, shape)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("dtype", accuracy.DTYPES, ids=str)
+def test_adam(dtype, fused):
+    accuracy.check_adam(dtype, fused)
 
 
 def test_an_optimizer_step_needs_no_temporaries():

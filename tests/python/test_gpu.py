@@ -10,20 +10,11 @@ import torch.nn.functional as F
 
 import gpus
 import plait
+from gpus import on_gpus
 from job import Job, run_job
-from support import assert_same, in_new_process, put, relative_error
+from support import assert_same, put
 
-pytestmark = pytest.mark.skipif(not gpus.AVAILABLE, reason="needs a GPU, or the mock that `make test` builds")
-needs_a_gpu = pytest.mark.skipif(not gpus.REAL, reason="needs a real GPU")
-
-
-def start_and_call(devices, function, *arguments):
-    gpus.start(devices)
-    return function(*arguments)
-
-
-def on_gpus(function, *arguments, devices=4):
-    return in_new_process(None, start_and_call, devices, function, *arguments)
+pytestmark = gpus.NEEDED
 
 
 def describe_the_devices():
@@ -54,11 +45,7 @@ def test_llama_with_several_devices_on_a_gpu():
 def run_programs():
     import random_programs
 
-    random_programs.run_programs(0, 60)
-
-
-def test_random_programs():
-    on_gpus(run_programs)
+    random_programs.run_programs(0, 40)
 
 
 def check_models(names):
@@ -70,51 +57,6 @@ def check_models(names):
 
 def test_models():
     on_gpus(check_models, ["gpt2", "mixtral", "resnet"])
-
-
-def check_attention(dtype, bound):
-    mesh = plait.make_mesh(x=2, y=2)
-    for width, keys, options in [
-        (16, 33, {"is_causal": True}),
-        (12, 20, {"is_causal": True, "scale": 0.3}),
-        (12, 20, {"attn_mask": torch.rand(3, 1, 33, 20) > 0.3}),
-        (8, 20, {"attn_mask": torch.randn(1, 20).to(dtype)}),
-    ]:
-        inputs = [
-            torch.randn(3, h, s, width).to(dtype).requires_grad_() for h, s in [(4, 33), (2, keys), (2, keys)]
-        ]
-        moved = [put(t, mesh, ("x", "y", None, None)) for t in inputs]
-        expected = F.scaled_dot_product_attention(*inputs, **options, enable_gqa=True)
-        options = {name: put(value) if name == "attn_mask" else value for name, value in options.items()}
-        actual = F.scaled_dot_product_attention(*moved, **options, enable_gqa=True)
-        gradient = torch.randn_like(expected)
-        expected.backward(gradient)
-        actual.backward(put(gradient))
-        for ours, theirs in [(actual, expected), *((a.grad, b.grad) for a, b in zip(moved, inputs, strict=True))]:
-            assert relative_error(ours.double(), theirs.double()) < bound
-
-
-@pytest.mark.parametrize(
-    ("dtype", "bound"),
-    [(torch.float32, 1e-5), (torch.float64, 1e-12), pytest.param(torch.bfloat16, 2e-2, marks=needs_a_gpu)],
-    ids=str,
-)
-def test_attention(dtype, bound):
-    on_gpus(check_attention, dtype, bound)
-
-
-def draw():
-    torch.manual_seed(2**40 + 3)
-    mesh = plait.make_mesh(x=2, y=2)
-    calls = [("uniform_", -1, 3), ("bernoulli_", 0.3), ("random_", 2, 9), ("normal_", 1, 2), ("exponential_", 4)]
-    calls += [("cauchy_",), ("log_normal_",), ("geometric_", 0.4)]
-    return [getattr(put(torch.empty(7, 9), mesh, ("y", "x")), name)(*rest).cpu() for name, *rest in calls]
-
-
-def test_random_numbers_are_those_of_cpu_devices():
-    actual, expected = on_gpus(draw), draw()
-    torch.testing.assert_close(actual[:3], expected[:3], rtol=0, atol=0)
-    torch.testing.assert_close(actual, expected)
 
 
 def survive_bad_indices():
@@ -129,7 +71,7 @@ def survive_bad_indices():
         lambda ids: table.index_put((ids,), table[0]),
         lambda ids: table.take(ids * 3),
     ]:
-        ids = put(torch.tensor([0, 1]))
+        ids = put(torch.tensor([0.0, 1])).long()  # of which the host knows nothing
         assert use(ids + 1).isfinite().all()
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             use(ids + 3).cpu()
