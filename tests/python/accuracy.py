@@ -4,11 +4,13 @@ import random
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import plait
 from support import assert_same, put, random_spec
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+EPSILON = torch.finfo(torch.float32).eps
 
 
 def rotate(x, y):
@@ -59,11 +61,19 @@ def assert_within_bound(ours, eager, exact, magnitudes=0.0, note=""):
     torch.testing.assert_close(ours[special], eager[special], equal_nan=True, msg=lambda text: f"{note}: {text}")
     counted = ~special & exact.isfinite()
     of_eager = (eager - exact).where(counted, 0).abs().max()
-    bound = (
-        2 * of_eager + rounding.eps * (exact.abs() + rounding.tiny) + torch.finfo(torch.float32).eps * magnitudes
-    )
+    bound = 2 * of_eager + rounding.eps * (exact.abs() + rounding.tiny) + EPSILON * magnitudes
     excess = ((ours - exact).abs() / bound).where(counted, 0).max()
     assert excess <= 1, f"{note}: {excess:.3g} times the bound, where eager's largest error is {of_eager:.3g}"
+
+
+class SumsThatErr(TorchDispatchMode):
+    """Shows how far float32's error in a sum within a chain, such as a broadcast's gradient, moves the results."""
+
+    def __torch_dispatch__(self, op, types, arguments, options=None):
+        result = op(*arguments, **options or {})
+        if op.overloadpacket is torch.ops.aten.sum and result.is_floating_point():
+            result += EPSILON * op(arguments[0].abs(), *arguments[1:], **options or {})
+        return result
 
 
 def check_chain(name, dtype, shape, other_shape, rng, start=0, permutes=False):
@@ -81,8 +91,12 @@ def check_chain(name, dtype, shape, other_shape, rng, start=0, permutes=False):
         return [result.detach(), *torch.autograd.grad(result, (a, b), weights.to(result))]
 
     ours = run(*(put(t, mesh, spec) for t, spec in zip((x, y), specs, strict=True)))
-    *exact, terms = run(x.double(), y.double().expand(shape))
-    exact, magnitudes = [*exact, terms.sum_to_size(other_shape)], [0, 0, terms.abs().sum_to_size(other_shape)]
+    exact = run(x.double(), y.double().expand(shape))
+    with SumsThatErr():
+        erring = run(x.double(), y.double().expand(shape))
+    magnitudes = [(moved - value).abs() / EPSILON for moved, value in zip(erring, exact, strict=True)]
+    magnitudes[2] = (magnitudes[2] + exact[2].abs()).sum_to_size(other_shape)
+    exact[2] = exact[2].sum_to_size(other_shape)
     for place, compared in enumerate(zip(ours, run(x, y), exact, magnitudes, strict=True)):
         assert_within_bound(*compared, note=f"{name}, result {place}, {shape}, {order}, {specs}")
 

@@ -159,6 +159,12 @@ def test_per_device_code_inside_and_outside_a_compiled_function(mesh):
         assert_same(x.grad, whole.cos())
 
 
+@pytest.mark.skipif(
+    not torch._C._dispatch_has_kernel_for_dispatch_key(
+        "aten::_scaled_dot_product_fused_attention_overrideable_backward", "Meta"
+    ),
+    reason="this PyTorch cannot trace the op",
+)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_attention_with_dropout_stays_one_op(dynamic):
     def attend(q):
