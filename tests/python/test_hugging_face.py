@@ -62,6 +62,9 @@ def test_the_trainer_takes_several_gpus_for_one_device(tmp_path, monkeypatch):
 def test_plain_rows_are_not_read_and_give_the_same_loss():
     config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32, pad_token_id=0, use_cache=False)
     model, ids = transformers.GPT2LMHeadModel(config).eval().to("plait"), torch.randint(32, (2, 8)).to("plait")
+    ids = ids + 0  # the host could test ids of its own without the devices
+    plait.sync()
+    plait.reset_metrics()
     with hugging_face.plain_rows():
         loss = model(ids, labels=ids).loss
     assert plait.metrics()["executions"] == 0
