@@ -8,22 +8,57 @@ from typing import Any
 
 import torch
 
+_MOST_LEVELS = 100
+_SHALLOW_LEVELS = 8
+_MOST_DEEP_CONTAINERS = 100_000
+
 
 def _is_record(value: object) -> bool:
     # The Dynamo of PyTorch 2.11 cannot trace `is_dataclass(None)`.
     return value is not None and dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+class Nesting:
+    """Bounds one walk over nested containers, which may be cyclic, or share their parts as `x = [x, x]` does."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._deep_containers = 0
+
+    def enter(self, depth: int) -> None:
+        """Counts a container that lies within `depth` others."""
+        if depth >= _MOST_LEVELS:
+            raise ValueError(f"{self._what} is nested more than {_MOST_LEVELS} levels deep, or contains itself.")
+        if depth >= _SHALLOW_LEVELS:
+            self._deep_containers += 1
+            if self._deep_containers > _MOST_DEEP_CONTAINERS:
+                raise ValueError(
+                    f"{self._what} has more than {_MOST_DEEP_CONTAINERS:,} containers that are nested more than "
+                    f"{_SHALLOW_LEVELS} levels deep."
+                )
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _collect(value, found, Nesting("plait: a batch, an argument or a result"), 0)
+    return iter(found)
+
+
+def _collect(value: Any, found: list[torch.Tensor], nesting: Nesting, depth: int) -> None:
     if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
+        found.append(value)
+        return
+    if isinstance(value, Mapping):
+        items = list(value.values())
     elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
+        items = list(value)
     elif _is_record(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        return
+    nesting.enter(depth)
+    for item in items:
+        _collect(item, found, nesting, depth + 1)
 
 
 def with_values(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Mapping[Any, Any]:

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,11 +11,46 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from plait import _C
+from plait import _C, _arguments
+
+_MOST_PROCESSES = 1024
+
+
+def _number(name: str, least: int, most: int, reason: str = "") -> int | None:
+    """The value of an environment variable, or None if it is not set."""
+    text = os.environ.get(name, "")
+    if not text:
+        return None
+    if not re.fullmatch("[0-9]{1,18}", text) or not least <= int(text) <= most:
+        raise ValueError(
+            f"{name} must be a whole number from {least} to {most}{reason}, but is {_arguments.shown(text)}."
+        )
+    return int(text)
+
+
+def check_launch() -> None:
+    """Refuses variables that describe no possible job, for whose other processes this one would wait in vain."""
+    count = _number("WORLD_SIZE", 1, _MOST_PROCESSES)
+    if count is None:
+        return
+    since = f", since WORLD_SIZE is {count}"
+    _number("RANK", 0, count - 1, since)
+    local_count = _number("LOCAL_WORLD_SIZE", 1, count, since)
+    local_since = f", since LOCAL_WORLD_SIZE is {local_count}" if local_count else since
+    _number("LOCAL_RANK", 0, (local_count or count) - 1, local_since)
+    if count == 1:
+        return
+    _number("MASTER_PORT", 1, 65535)
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise ValueError(
+            f"WORLD_SIZE is {count}, but {missing[0]} is not set. Start the processes with torchrun, or unset "
+            "WORLD_SIZE to run alone."
+        )
 
 
 def connect(timeout_seconds: float) -> Any:
     """A Gloo group that is plait's alone, so that the user's own groups may come before or after it."""
+    check_launch()
     timeout = datetime.timedelta(seconds=max(timeout_seconds, 60))  # starting Python on a busy host takes time
     store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

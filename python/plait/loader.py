@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from plait import _arguments, runtime
-from plait._nested import map_tensors, tensors_in, with_values
+from plait._nested import Nesting, map_tensors, tensors_in, with_values
 from plait.sharding import ShardingSpec
 
 InputSharding: TypeAlias = "ShardingSpec | Mapping[Any, InputSharding] | None"
@@ -52,7 +52,7 @@ class MpDeviceLoader:
             raise ValueError(f"MpDeviceLoader: device must be plait.device(), but got {device!r}.")
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise TypeError(f"MpDeviceLoader: loader must be iterable, but got {type(loader).__name__}.")
-        _check_sharding(input_sharding)
+        _check_sharding(input_sharding, Nesting("MpDeviceLoader: input_sharding"))
 
         def positive(name: str, value: int) -> int:
             return _arguments.integer(value, f"MpDeviceLoader: {name}", at_least=1)
@@ -132,14 +132,15 @@ class _Producer:
         self._ready.put(end)
 
 
-def _check_sharding(sharding: object) -> None:
+def _check_sharding(sharding: object, nesting: Nesting, depth: int = 0) -> None:
     if isinstance(sharding, Mapping):
+        nesting.enter(depth)
         for entry in sharding.values():
-            _check_sharding(entry)
+            _check_sharding(entry, nesting, depth + 1)
     elif sharding is not None and not isinstance(sharding, ShardingSpec):
         raise TypeError(
-            f"MpDeviceLoader: input_sharding must be a ShardingSpec or a dict of them, but got {sharding!r}. "
-            "Write plait.ShardingSpec(mesh, spec)."
+            f"MpDeviceLoader: input_sharding must be a ShardingSpec or a dict of them, but got "
+            f"{_arguments.shown(sharding)}. Write plait.ShardingSpec(mesh, spec)."
         )
 
 

@@ -20,7 +20,7 @@ class Mesh:
     ) -> None:
         self._engine = _C.Mesh(
             _arguments.integers(device_ids, "Mesh: device_ids"),
-            _arguments.integers(mesh_shape, "Mesh: mesh_shape"),
+            _shape(mesh_shape, "Mesh: mesh_shape"),
             _names(axis_names, "Mesh"),
             runtime.global_runtime_device_count(),
         )
@@ -108,8 +108,8 @@ class HybridMesh(Mesh):
         axis_names: Sequence[str] | None = None,
     ) -> None:
         self._engine = _C.Mesh.hybrid(
-            _arguments.integers(ici_mesh_shape, "HybridMesh: ici_mesh_shape"),
-            [] if dcn_mesh_shape is None else _arguments.integers(dcn_mesh_shape, "HybridMesh: dcn_mesh_shape"),
+            _shape(ici_mesh_shape, "HybridMesh: ici_mesh_shape"),
+            [] if dcn_mesh_shape is None else _shape(dcn_mesh_shape, "HybridMesh: dcn_mesh_shape"),
             _names(axis_names, "HybridMesh"),
             runtime.global_runtime_device_count(),
             _C.devices_per_host(),
@@ -134,7 +134,11 @@ def known_meshes() -> list[_C.Mesh]:
 
 def virtual_mesh(sizes: dict[str, int]) -> Mesh:
     """Of devices that need not exist. What it annotates can be compiled, but not run."""
-    return _wrap(_C.Mesh.of_sizes(list(sizes.items()), math.prod(sizes.values())))
+    if (count := math.prod(sizes.values())) > _arguments.MOST_DEVICES:
+        raise ValueError(
+            f"A mesh may have at most {_arguments.MOST_DEVICES:,} devices, but got {_arguments.shown(count)}."
+        )
+    return _wrap(_C.Mesh.of_sizes(list(sizes.items()), count))
 
 
 def _wrap(engine: _C.Mesh) -> Mesh:
@@ -147,11 +151,20 @@ def _names(names: Any, caller: str) -> list[str]:
     if names is None:
         return []
     if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{caller}: axis_names must be a tuple of strings, such as ('x',), but got {names!r}.")
+        raise TypeError(
+            f"{caller}: axis_names must be a tuple of strings, such as ('x',), but got {_arguments.shown(names)}."
+        )
     return list(names)
 
 
+def _shape(sizes: Any, what: str) -> list[int]:
+    shape = _arguments.integers(sizes, what)
+    _arguments.check_length(len(shape), _arguments.MOST_AXES, what)
+    return shape
+
+
 def _sizes(sizes: dict[str, int], caller: str) -> list[tuple[str, int]]:
+    _arguments.check_length(len(sizes), _arguments.MOST_AXES, f"{caller}: the list of axes")
     return [(name, _arguments.integer(size, f"{caller}: {name}")) for name, size in sizes.items()]
 
 

@@ -14,6 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from plait._nested import Nesting
+from plait.checkpoint.priming import is_placeholder
+
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "set": set}
 
 
@@ -25,9 +28,15 @@ def _join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def encode(value: Any, add_tensor: Callable[[str, torch.Tensor], int], path: str = "") -> Any:
+def encode(state: Any, add_tensor: Callable[[str, torch.Tensor], int]) -> Any:
+    return _encode(state, add_tensor, "", Nesting("CheckpointManager: the state"), 0)
+
+
+def _encode(
+    value: Any, add_tensor: Callable[[str, torch.Tensor], int], path: str, nesting: Nesting, depth: int
+) -> Any:
     def inside(key: object, item: Any) -> Any:
-        return encode(item, add_tensor, _join(path, key))
+        return _encode(item, add_tensor, _join(path, key), nesting, depth + 1)
 
     if isinstance(value, torch.Tensor):
         return ["tensor", add_tensor(path, value)]
@@ -43,15 +52,18 @@ def encode(value: Any, add_tensor: Callable[[str, torch.Tensor], int], path: str
         return ["bytes", base64.b64encode(value).decode()]
     if isinstance(value, torch.dtype):
         return ["dtype", str(value).removeprefix("torch.")]
+    nesting.enter(depth)
     if isinstance(value, Mapping):
         kind = "counter" if isinstance(value, Counter) else "dict"
-        return [kind, *([inside(key, key), inside(key, item)] for key, item in value.items())]
+        # What priming made is no state yet, and would pass for some once it was restored.
+        pairs = [(key, item) for key, item in value.items() if not is_placeholder(item)]
+        return [kind, *([inside(key, key), inside(key, item)] for key, item in pairs)]
     for kind, sequence in _SEQUENCES.items():
         if isinstance(value, sequence):
             items: Any = value
             return [kind, *(inside(index, item) for index, item in enumerate(items))]
     if _is_stateful(value):
-        return encode(value.state_dict(), add_tensor, path)
+        return _encode(value.state_dict(), add_tensor, path, nesting, depth + 1)
     raise TypeError(
         f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold without pickle. Use tensors, "
         "numbers, strings, lists and dicts."
@@ -103,7 +115,7 @@ class Restorer:
             self.changes.append(functools.partial(target.load_state_dict, state))
         elif isinstance(target, MutableMapping) and kind in ("dict", "counter"):
             self._match_mapping(target, self._entries(node), path)
-        elif _has_tensors(target):
+        elif _has_tensors(target, Nesting(repr(path))):
             if not isinstance(target, list | tuple) or kind not in _SEQUENCES or len(node) - 1 != len(target):
                 raise ValueError(f"{path!r} has another structure in the checkpoint.")
             items = [self.match(item, node[index + 1], _join(path, index)) for index, item in enumerate(target)]
@@ -148,9 +160,9 @@ class Restorer:
         self.changes += [functools.partial(target.pop, key) for key in target if key not in saved]
 
 
-def _has_tensors(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return any(map(_has_tensors, value.values()))
-    if isinstance(value, list | tuple):
-        return any(map(_has_tensors, value))
-    return isinstance(value, torch.Tensor) or _is_stateful(value)
+def _has_tensors(value: Any, nesting: Nesting, depth: int = 0) -> bool:
+    if not isinstance(value, Mapping | list | tuple):
+        return isinstance(value, torch.Tensor) or _is_stateful(value)
+    nesting.enter(depth)
+    items = value.values() if isinstance(value, Mapping) else value
+    return any(_has_tensors(item, nesting, depth + 1) for item in items)
