@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from plait import _C, _arguments, runtime
 from plait._arguments import Axis, PartitionSpec
 from plait.mesh import Mesh
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
+
+#: By parameter, the mesh and the spec that `mark_sharding` gave it, or None after `clear_sharding`.
+users_marks: Any = WeakIdKeyDictionary()
 
 
 class Sharding:
@@ -72,7 +76,10 @@ def mark_sharding(t: _Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> _Ten
 
     The spec has one entry a dimension: None, an axis name or index, or a tuple of them, major first.
     """
-    _C.mark_sharding(*checked(t, mesh, partition_spec, "mark_sharding"), _is_weight(t))
+    _, engine, spec = checked(t, mesh, partition_spec, "mark_sharding")
+    _C.mark_sharding(t, engine, spec, _is_weight(t))
+    if isinstance(t, torch.nn.Parameter):
+        users_marks[t] = engine, spec
     return t
 
 
@@ -85,6 +92,8 @@ def mark_sharding_with_gradients(t: torch.Tensor, mesh: Mesh, partition_spec: Pa
 def clear_sharding(t: _Tensor) -> _Tensor:
     """Removes a tensor's annotation, and returns `t` itself. Data that was split becomes replicated."""
     _C.clear_sharding(_arguments.instance(t, torch.Tensor, "clear_sharding: t"))
+    if isinstance(t, torch.nn.Parameter):
+        users_marks[t] = None
     return t
 
 

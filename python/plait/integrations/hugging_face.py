@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -71,6 +71,24 @@ def _refuse_to_move_the_model(module: ModuleType) -> None:
         original(self, model, args, *rest, **options)
 
     module.Trainer.__init__ = checked
+
+
+def after_resizing(callback: Callable[[nn.Module], None]) -> None:
+    """`resize_token_embeddings` assigns to the `data` of the embedding's weight. No hook of transformers or of
+    PyTorch is told of that."""
+
+    def adapt(module: ModuleType) -> None:
+        original = module.PreTrainedModel.resize_token_embeddings
+
+        @functools.wraps(original)
+        def resize(self: Any, *args: Any, **kwargs: Any) -> Any:
+            embeddings = original(self, *args, **kwargs)
+            callback(self)
+            return embeddings
+
+        module.PreTrainedModel.resize_token_embeddings = resize
+
+    when_imported("transformers.modeling_utils", adapt)
 
 
 @contextlib.contextmanager

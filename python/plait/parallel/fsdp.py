@@ -2,18 +2,29 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from plait import _C, _arguments
 from plait.mesh import Mesh, given_or_global
-from plait.parallel import placing
+from plait.parallel import changes
 from plait.parallel.hints import Hint, activations_in
+from plait.parallel.notes import Annotation, Rule
 
 _NAME = "SpmdFullyShardedDataParallel"
 _CHILD = "module."
 _this_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class _WrapperRule(Rule):
+    def defaults(self, model: nn.Module) -> dict[nn.Module, Annotation]:
+        return dict.fromkeys(model.modules(), Annotation(self.mesh, None, ["fsdp"]))
+
+    def replaces(self, earlier: Rule, is_inside: bool) -> bool:
+        return isinstance(earlier, _WrapperRule) and not is_inside
 
 
 class SpmdFullyShardedDataParallel(nn.Module):
@@ -56,14 +67,13 @@ class SpmdFullyShardedDataParallel(nn.Module):
             if value is not None and not callable(value):
                 raise TypeError(f"{_NAME}: {name} must be callable, but got {type(value).__name__}.")
         chosen = _chosen_by(auto_wrap_policy, module)
-        placing.place(module, lambda: _C.shard_parameters(list(module.parameters()), mesh._engine))
+        changes.shard_and_follow(module, _WrapperRule(mesh))
         wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
         _wrap_children(module, chosen, lambda child: wrap(child, mesh=mesh, extra_data_axis=extra_data_axis), {})
         self.module = module
         self.training = module.training
         self._mesh = mesh
-        self._rows = Hint(mesh, [data_axes])
-
+        self._rows: Hint | None = Hint(mesh, [data_axes])
         self._shard_output = shard_output
         self._load_prefix = ""
         self.register_load_state_dict_post_hook(type(self)._report_plain_keys)  # type: ignore[no-untyped-call]
@@ -72,7 +82,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
         """Calls the module, with its unannotated inputs and its outputs split over the data axes."""
         # Further in, propagation knows which dimension is the batch, and that need not be the first.
         outermost = not getattr(_this_thread, "inside_a_wrapper", False)
-        if outermost:
+        if outermost and self._rows is not None:
             self._rows.mark(activations_in((args, kwargs)), "batch")
         _this_thread.inside_a_wrapper = True
         try:
@@ -81,7 +91,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
             _this_thread.inside_a_wrapper = not outermost
         if self._shard_output is not None:
             self._shard_output(output, self._mesh)
-        elif outermost:
+        elif outermost and self._rows is not None:
             self._rows.mark(activations_in(output), "batch")
         return output
 
@@ -137,6 +147,13 @@ class SpmdFullyShardedDataParallel(nn.Module):
             keys[:] = [
                 self._load_prefix + key.removeprefix(inner) if key.startswith(inner) else key for key in keys
             ]
+
+
+def stop_splitting_batches(model: nn.Module) -> None:
+    """For the wrappers in a model that `parallelize` has taken over."""
+    for module in model.modules():
+        if isinstance(module, SpmdFullyShardedDataParallel):
+            module._rows = None
 
 
 def _chosen_by(policy: Any, root: nn.Module) -> set[nn.Module]:

@@ -3,11 +3,12 @@
 A hint leaves the model its own tensors and containers, since it may write to them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plait import _C
 from plait._arguments import Axis
@@ -46,3 +47,21 @@ class Hint:
     def applied_to(self, t: Tensor) -> Tensor:
         """A new tensor with the hint, which takes the place of `t` in a compiled graph."""
         return _C.with_hint(t, self.mesh._engine, self.leading, self.stage)
+
+
+@dataclass
+class HintingHook:
+    """A forward hook or pre-hook of `parallelize`, or the object whose method is one."""
+
+    rule_key: str
+
+
+def remove_hooks(model: nn.Module, is_chosen: Callable[[HintingHook], bool]) -> None:
+    """A handle would not do, since the model may be a copy of the one that was hooked."""
+    for module in model.modules():
+        for hooks in module._forward_pre_hooks, module._forward_hooks:
+            for number, hook in list(hooks.items()):
+                owner = getattr(hook, "__self__", hook)
+                if isinstance(owner, HintingHook) and is_chosen(owner):
+                    del hooks[number]
+                    module._forward_pre_hooks_with_kwargs.pop(number, None)

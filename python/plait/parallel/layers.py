@@ -9,7 +9,7 @@ from torch import nn
 
 from plait._nested import tensors_in
 from plait.integrations.markers import Role
-from plait.parallel.hints import Hint, activations_in
+from plait.parallel.hints import Hint, HintingHook, activations_in
 
 
 def _has_parameters(module: nn.Module) -> bool:
@@ -46,29 +46,23 @@ def stage_numbers(sizes: list[int], stages: int) -> list[int]:
 
 
 def stages_of_layers(layers: list[nn.Module], count: int) -> dict[nn.Module, int]:
-    if len(layers) < count:
-        raise ValueError(
-            f"parallelize: pp is {count}, but the model has only {len(layers)} layers. Each stage needs one. "
-            "Layers are the members of a ModuleList or a Sequential."
-        )
+    if not layers:
+        return {}
     sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in layers]
-    return dict(zip(layers, stage_numbers(sizes, count), strict=True))
+    return dict(zip(layers, stage_numbers(sizes, min(count, len(layers))), strict=True))
 
 
-def stages_of_parameters(model: nn.Module, layers: dict[nn.Module, int]) -> dict[nn.Parameter, int]:
-    """What is outside the layers goes with the layer that is declared before it. A tied weight goes where
-    it is first declared."""
-    stages: dict[nn.Parameter, int] = {}
+def stages_of_modules(model: nn.Module, layers: dict[nn.Module, int]) -> dict[nn.Module, int]:
+    """What is outside the layers goes with the layer that is declared before it."""
+    stages: dict[nn.Module, int] = {}
     stage = 0
     for module in model.modules():
-        stage = layers.get(module, stage)
-        for parameter in module.parameters(recurse=False):
-            stages.setdefault(parameter, stage)
+        stages[module] = stage = layers.get(module, stage)
     return stages
 
 
 @dataclass
-class _LayerHints:
+class LayerHints(HintingHook):
     # For the first tensor, which is taken to be the hidden state, and for the others that have gradients.
     hidden: Hint
     others: Hint
@@ -90,8 +84,8 @@ class _LayerHints:
         self._apply(output, "results")
 
 
-def hint_layers(layers: list[nn.Module], hidden: Hint) -> None:
-    hints = _LayerHints(hidden, Hint(hidden.mesh, [], hidden.stage))
+def hint_layers(layers: list[nn.Module], hidden: Hint, rule_key: str) -> None:
+    hints = LayerHints(rule_key, hidden, Hint(hidden.mesh, [], hidden.stage))
     for layer in layers:
         layer.register_forward_pre_hook(hints.before, with_kwargs=True)
         layer.register_forward_hook(hints.after)

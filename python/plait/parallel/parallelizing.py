@@ -1,5 +1,6 @@
 """One call for any mix of data, context, tensor, expert and pipeline parallelism."""
 
+import dataclasses
 import difflib
 import itertools
 from collections.abc import Mapping
@@ -7,16 +8,18 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from plait import _C, _arguments
+from plait import _arguments, runtime
 from plait._arguments import Axis, PartitionSpec
 from plait.mesh import Mesh
-from plait.parallel import layers, placing, tensor_parallel
-from plait.parallel.hints import Hint, activations_in
+from plait.parallel import changes, fsdp, layers, tensor_parallel
+from plait.parallel.hints import Hint, HintingHook, activations_in, remove_hooks
+from plait.parallel.notes import Annotation, Rule
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_Plan = dict[str, list[list[Axis]]]
+_Spec = list[list[Axis]]
+_Plan = dict[str, _Spec]
 
 _REPLICATING = ("dp_replicate", "dp")
 _SHARDING = ("dp_shard", "fsdp")
@@ -24,11 +27,63 @@ _KNOWN = (*_REPLICATING, *_SHARDING, "cp", "tp", "pp")
 
 
 @dataclass
-class _ShardInputs:
+class _ShardInputs(HintingHook):
     hint: Hint
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.hint.mark(activations_in((args, kwargs)), "batch")
+
+
+@dataclass(frozen=True)
+class _Parallelism(Rule):
+    #: Globs and their specs, in order. None stands for the default plan.
+    plan: list[tuple[str, _Spec]] | None
+    stage_count: int
+    splits_norms: bool
+
+    def _axes(self, *names: str) -> list[Axis]:
+        return [name for name in self.mesh.axis_names or () if name in names]
+
+    def _stages(self, model: nn.Module) -> dict[nn.Module, int]:
+        return layers.stages_of_layers(layers.find_layers(model), self.stage_count) if self.stage_count > 1 else {}
+
+    def defaults(self, model: nn.Module) -> dict[nn.Module, Annotation | None]:
+        fsdp_axes = self._axes(*_SHARDING) + self._axes("cp")
+        if self.stage_count == 1:
+            return dict.fromkeys(model.modules(), Annotation(self.mesh, None, fsdp_axes) if fsdp_axes else None)
+        stages = layers.stages_of_modules(model, self._stages(model))
+        return {module: Annotation(self.mesh, None, fsdp_axes, stage) for module, stage in stages.items()}
+
+    def annotations(self, model: nn.Module) -> dict[Tensor, Annotation | None]:
+        annotations = super().annotations(model)
+        specs = _default_plan(model, self.mesh) if self.plan is None else _matches(model, self.plan)
+        # A tied weight has two names, and the first that the plan has wins.
+        for name, parameter in reversed(list(model.named_parameters(remove_duplicate=False))):
+            if name in specs and len(specs[name]) == parameter.dim():
+                default = annotations[parameter] or Annotation(self.mesh, None, [])
+                annotations[parameter] = dataclasses.replace(default, spec=specs[name])
+        return annotations
+
+    def replaces(self, earlier: Rule, is_inside: bool) -> bool:
+        is_view = earlier.mesh.size() < runtime.global_runtime_device_count()
+        return not (isinstance(earlier, _Parallelism) and is_inside and (earlier.mesh == self.mesh or is_view))
+
+    def add_hints(self, model: nn.Module, staying: set[str]) -> None:
+        remove_hooks(model, lambda hook: hook.rule_key not in staying)
+        fsdp.stop_splitting_batches(model)
+        batch, sequence = self._axes(*_REPLICATING, *_SHARDING), self._axes("cp")
+        if batch or sequence:
+            hook = _ShardInputs(self.key, Hint(self.mesh, [batch, sequence]))
+            model.register_forward_pre_hook(hook, with_kwargs=True)
+        self.renew_hints(model)
+
+    def renew_hints(self, model: nn.Module) -> None:
+        if self.stage_count == 1 and not self.splits_norms:
+            return
+        remove_hooks(model, lambda hook: isinstance(hook, layers.LayerHints) and hook.rule_key == self.key)
+        between = [self._axes(*_REPLICATING, *_SHARDING), [*self._axes("cp"), "tp"]] if self.splits_norms else []
+        for stage, run in itertools.groupby(layers.find_layers(model), self._stages(model).get):
+            layers.hint_layers(list(run), Hint(self.mesh, between, stage), self.key)
 
 
 def parallelize(
@@ -45,11 +100,15 @@ def parallelize(
 
     `plan` maps globs of parameter names to specs, the first match winning. By default a Hugging Face model's own
     tensor-parallel plan is used, and without one, column and row pairs are derived from the model. `dp_shard` and
-    `cp` are added to what the plan has split. Annotations that parameters already have are kept.
+    `cp` are added to what the plan has split. Annotations from `mark_sharding` are kept.
+
+    A second call replaces the first: the values stay, and gradients and optimizer state move with their parameters.
+    Parameters that are later added, replaced or resized are sharded too.
     """
     _arguments.instance(model, nn.Module, "parallelize: model")
-    names = _arguments.instance(mesh, Mesh, "parallelize: mesh").axis_names or ()
-    specs = _default_plan(model, mesh) if plan is None else _read_plan(model, mesh, plan)
+    _arguments.instance(mesh, Mesh, "parallelize: mesh")
+    globs = None if plan is None else _read_plan(model, mesh, plan)
+    specs = _default_plan(model, mesh) if globs is None else _matches(model, globs)
     planned = {axis for spec in specs.values() for entry in spec for axis in entry}
     for index, (axis, size) in enumerate(mesh.shape().items()):
         if size == 1 or {axis, index} & planned:
@@ -61,31 +120,14 @@ def parallelize(
                 f"parallelize: nothing would use axis {axis!r} of {mesh}. Name the axes dp_replicate, dp_shard (or "
                 "fsdp), cp, tp, ep and pp, or use it in a plan."
             )
-    batch: list[Axis] = [name for name in names if name in _REPLICATING + _SHARDING]
-    sequence: list[Axis] = [name for name in names if name == "cp"]
-    sharding = [name for name in names if name in _SHARDING] + sequence
-
     stage_count = mesh["pp"].size() if "pp" in mesh and "pp" not in planned else 1
+    if stage_count > 1 and (found := len(layers.find_layers(model))) < stage_count:
+        raise ValueError(
+            f"parallelize: pp is {stage_count}, but the model has only {found} layers. Each stage needs one. "
+            "Layers are the members of a ModuleList or a Sequential."
+        )
     splits_norms = sequence_parallel and "tp" in mesh and mesh["tp"].size() > 1
-    hinted = layers.find_layers(model) if stage_count > 1 or splits_norms else []
-    layer_stages = layers.stages_of_layers(hinted, stage_count) if stage_count > 1 else {}
-
-    def annotate() -> None:
-        # Parameters that were on `meta` have been replaced by now.
-        stages = layers.stages_of_parameters(model, layer_stages) if layer_stages else {}
-        parameters = list(model.named_parameters(remove_duplicate=False))
-        parameters.sort(key=lambda item: item[0] not in specs)  # a tied one has two names
-        for name, parameter in parameters:
-            if (name in specs or sharding or stages) and not _C.is_annotated(parameter):
-                spec = specs.get(name, [[]] * parameter.dim())
-                _C.shard_parameter(parameter, mesh._engine, spec, sharding, stages.get(parameter))
-
-    placing.place(model, annotate)
-    if batch or sequence:
-        model.register_forward_pre_hook(_ShardInputs(Hint(mesh, [batch, sequence])), with_kwargs=True)
-    between: list[list[Axis]] = [batch, [*sequence, "tp"]] if splits_norms else []
-    for stage, run in itertools.groupby(hinted, layer_stages.get):
-        layers.hint_layers(list(run), Hint(mesh, between, stage))
+    changes.shard_and_follow(model, _Parallelism(mesh, globs, stage_count, splits_norms))
     return model
 
 
@@ -100,20 +142,23 @@ def _default_plan(model: nn.Module, mesh: Mesh) -> _Plan:
     return plan
 
 
-def _read_plan(model: nn.Module, mesh: Mesh, plan: Mapping[str, PartitionSpec]) -> _Plan:
+def _matches(model: nn.Module, globs: list[tuple[str, _Spec]]) -> _Plan:
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    return {name: spec for pattern, spec in reversed(globs) for name in names if fnmatchcase(name, pattern)}
+
+
+def _read_plan(model: nn.Module, mesh: Mesh, plan: Mapping[str, PartitionSpec]) -> list[tuple[str, _Spec]]:
     """Checks the whole plan before anything is changed."""
     if not isinstance(plan, Mapping):
         raise TypeError(f"parallelize: plan must be a dict of globs and specs, but got {type(plan).__name__}.")
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    specs: _Plan = {}
+    globs = []
     for pattern, given in plan.items():
         _arguments.instance(pattern, str, "parallelize: each key of the plan")
-        spec = _arguments.spec(given, f"parallelize: {pattern}")
-        matches = [name for name in parameters if fnmatchcase(name, pattern)]
-        if not matches:
+        globs.append((pattern, _arguments.spec(given, f"parallelize: {pattern}")))
+        if not any(fnmatchcase(name, pattern) for name in parameters):
             near = difflib.get_close_matches(pattern, parameters, n=1, cutoff=0)
             raise ValueError(f"parallelize: {pattern!r} matches no parameter. The nearest name is {near}.")
-        for name in matches:
-            if specs.setdefault(name, spec) is spec:
-                mesh._engine.sharding(spec, parameters[name].shape, f"parallelize: {name}")
-    return specs
+    for name, spec in _matches(model, globs).items():
+        mesh._engine.sharding(spec, parameters[name].shape, f"parallelize: {name}")
+    return globs
