@@ -10,13 +10,12 @@ import torch
 
 from plait._hardware.description import PRESETS
 from plait.checkpoint.files import CheckpointError
-
-_MAX_DEVICES = 2**20
+from plait.trainer import limits
 
 
 def _device_count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_DEVICES:
-        raise argparse.ArgumentTypeError(f"it must be a whole number from 1 to {_MAX_DEVICES}, but is {text!r}")
+    if not text.isdecimal() or not 1 <= int(text) <= limits.DEVICES:
+        raise argparse.ArgumentTypeError(f"it must be a whole number from 1 to {limits.DEVICES}, but is {text!r}")
     return int(text)
 
 
@@ -73,6 +72,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except (torch.OutOfMemoryError, torch.distributed.DistError) as error:
         print(printable(f"{command}: {error}"), file=sys.stderr)
+        return 1
+    except MemoryError:
+        print(f"{command}: the host ran out of memory.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -235,6 +235,55 @@ def test_a_linked_model_folder_is_written_through_and_keeps_the_users_files(conf
     assert (disk / "model.safetensors").read_bytes() != first["model.safetensors"]
 
 
+OWN_FILES = [
+    "model/README.md",
+    "model/onnx/config.json",
+    "checkpoints/notes.txt",
+    "checkpoints/best/manifest.json",
+    "checkpoints/7/notes.txt",
+    "tensorboard/notes.txt",
+    "tokens/notes.txt",
+    "metrics.new",
+]
+
+
+@pytest.mark.parametrize("has_manifest", [False, True])
+def test_the_users_files_stay_where_they_are(config, finished, has_manifest):
+    if not has_manifest:
+        (finished / "model" / ".plait-files").unlink()
+    for path in [finished / name for name in [*OWN_FILES, "checkpoints/20/notes.txt"]]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("Mine.")
+    restart = ["--train.steps=1", "--output.resume=false"]
+    for options in (
+        ([], ["--train.steps=21", "--output.keep_checkpoints=1"], restart) if has_manifest else [restart]
+    ):
+        train(config, FOUR, *options)
+        assert [(finished / name).read_text() for name in OWN_FILES] == ["Mine."] * len(OWN_FILES)
+    assert [path.read_text() for path in finished.glob("**/checkpoints/20/notes.txt")] == ["Mine."]
+    assert AutoModelForCausalLM.from_pretrained(finished / "earlier-1" / "model").config.hidden_size == 32
+
+
+def test_every_folder_of_a_run_may_be_a_link_to_one_that_is_not_there_yet(config):
+    run, disk = config.parent / "run", config.parent / "disk"
+    run.symlink_to("elsewhere/run")
+    options = [FOUR, "--output.tensorboard=true", "--output.save_every=1"]
+    train(config, *options, "--train.steps=1")
+    names = ["checkpoints", "model", "tensorboard", "tokens", "metrics.jsonl"]
+    shutil.rmtree(run.resolve())
+    run.resolve().mkdir()
+    for name in names:
+        (run / name).symlink_to(f"../../disk/{name}")
+    train(config, *options, "--train.steps=2")
+    assert "Resuming after step 2" in train(config, *options, "--train.steps=3")
+    before = losses(run, 3)
+    train(config, *options, "--train.steps=1", "--output.resume=false")
+    assert [name for name in names if not (run / name).is_symlink()] == []
+    assert sorted(os.listdir(disk / "checkpoints")) == ["1", "earlier-1"]
+    assert "Resuming after step 3" in train(config, *options, "--train.steps=4", "--output.dir=run/earlier-1")
+    assert (losses(run / "earlier-1", 4)[:3], len(losses(disk, 1))) == (before, 1)
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [

@@ -80,6 +80,12 @@ QUESTION, ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "c
         ("jsonl", chat({"from": "human"}), "line 1: messages[0] must have a 'role'"),
         ("jsonl", chat(QUESTION, {"role": "assistant"}), "line 1: messages[1] needs a string as its 'content'"),
         ("jsonl", chat(ANSWER, ANSWER | {"role": "Assistant"}), "line 1: messages[1] has the role 'Assistant'"),
+        ("jsonl", chat(ANSWER | {"weight": 0.5}), "line 1: messages[0] has the weight 0.5. It must be 0 or 1"),
+        ("jsonl", chat(ANSWER | {"weight": "0"}), 'line 1: messages[0] has the weight "0"'),
+        ("jsonl", chat(ANSWER | {"content": [{"type": "image"}]}), "line 1: messages[0] has a part with no 'text'"),
+        ("jsonl", chat(ANSWER | {"tool_calls": [{"function": {}}]}), "tool_calls needs a function with a 'name'"),
+        ("jsonl", chat(ANSWER | {"tool_calls": "f()"}), "line 1: messages[0].tool_calls must be a list of objects"),
+        ("jsonl", json.dumps({"messages": [ANSWER], "tools": ["f"]}), "line 1: tools must be a list of objects"),
         ("jsonl", chat(QUESTION), "line 1: messages has no turn of the role 'assistant'"),
         ("jsonl", chat(QUESTION, ANSWER), "line 1: this is a chat record, but the tokenizer has no chat template"),
         ("parquet", [{"body": "a"}], "there is no column 'text'; it has ['body']"),
@@ -184,10 +190,13 @@ def test_a_long_text_in_pieces_has_the_tokens_of_the_whole(tmp_path, gpt2, monke
     )
     monkeypatch.setattr(records, "_PIECE_CHARACTERS", 300)
     path = written(tmp_path / "long.txt", text)
-    assert len(list(records.read_records([str(path)], "text"))) > 50
+    monkeypatch.setattr(records, "_WHOLE_CHARACTERS", 1000)
+    line = written(tmp_path / "long.jsonl", json.dumps({"text": text}))
+    assert min(len(list(records.read_records([str(each)], "text"))) for each in (path, line)) > 50
     for tokenizer in (gpt2, PretrainedTokenizer(str(tmp_path))):
         expected = [*tokenizer.encode([text])[0], tokenizer.end_of_document]
         assert tokens_of(rows_of(path, tokenizer, length=len(expected))) == expected
+        assert tokens_of(rows_of(line, tokenizer, length=len(expected))) == expected
 
 
 EACH = "{% for m in messages %}<turn>{{ m.role }}\n"

@@ -60,6 +60,16 @@ def test_an_export_replaces_what_plait_wrote_and_keeps_the_rest(tmp_path, sharde
     assert holds(folder, new)
 
 
+def test_a_file_of_the_users_that_has_the_name_of_a_new_one_is_kept_beside_it(tmp_path):
+    export(llama(1), ByteTokenizer(), tmp_path)
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates" / "tools.jinja").write_text("Mine.")
+    for _ in range(2):
+        export(llama(1), WithTemplate(), tmp_path)
+    kept = {path.name: path.read_text() for path in (tmp_path / "templates").iterdir()}
+    assert kept == {"tools.jinja": "", "tools.jinja.yours-1": "Mine."}
+
+
 def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
     folder, outside = tmp_path / "model", tmp_path / "outside"
     folder.mkdir()

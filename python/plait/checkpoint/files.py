@@ -91,7 +91,7 @@ def read_manifest(folder: Path) -> Any:
     try:
         record = json.loads(path.read_text())
         version, checksum, contents = record["format_version"], record["crc32"], record["contents"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged or cannot be read: {error!r}") from error
     if version != FORMAT_VERSION:
         raise CheckpointError(

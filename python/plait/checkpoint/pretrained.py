@@ -87,7 +87,7 @@ def _files(name: str, revision: str | None) -> list[str]:
         try:
             with open(path, encoding="utf-8-sig") as index:
                 parts = sorted(set(json.load(index)["weight_map"].values()))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"load_pretrained: {path} is damaged: {error!r}") from None
         return [find(part) for part in parts]
     raise ValueError(f"load_pretrained: {name} has no weights. It needs one of {', '.join(_FILE_NAMES)}.")

@@ -4,7 +4,6 @@ import difflib
 import glob
 import math
 import os
-import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -20,6 +19,9 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+
+from plait.trainer import limits
+from plait.trainer.toml_files import BeyondLimits, parse_toml, read_toml
 
 
 class InputError(Exception):
@@ -62,7 +64,7 @@ class MeshSection(_Section):
     pp: PositiveInt = 1
     dp_replicate: PositiveInt = 1
     dp_shard: int = 1
-    cp: PositiveInt = 1
+    cp: Annotated[int, Field(gt=0, le=limits.RING_DEVICES)] = 1
     ep: PositiveInt = 1
     tp: PositiveInt = 1
 
@@ -72,6 +74,12 @@ class MeshSection(_Section):
         if size < 1 and size != -1:
             raise ValueError(f"it must be at least 1, or -1 for the devices that are left, but is {size}")
         return size
+
+    @model_validator(mode="after")
+    def _is_within_the_limit(self) -> Self:
+        if (devices := abs(math.prod(self.model_dump().values()))) > limits.DEVICES:
+            raise ValueError(f"it has {devices:,} devices, but the limit is {limits.DEVICES:,}")
+        return self
 
     def sizes(self, available: int) -> dict[str, int]:
         """With `dp_shard = -1` replaced by what the other axes leave of that many devices, or else by 1."""
@@ -88,12 +96,12 @@ class MeshSection(_Section):
 
 
 class TrainSection(_Section):
-    steps: PositiveInt = 100
-    batch_size: PositiveInt = 8
-    microbatches: PositiveInt | None = None
-    seq_len: Annotated[int, Field(ge=2)] = 128
+    steps: Annotated[int, Field(gt=0, le=limits.STEPS)] = 100
+    batch_size: Annotated[int, Field(gt=0, le=limits.BATCH_ROWS)] = 8
+    microbatches: Annotated[int, Field(gt=0, le=limits.MICROBATCHES)] | None = None
+    seq_len: Annotated[int, Field(ge=2, le=limits.ROW_TOKENS)] = 128
     lr: Annotated[float, Field(ge=0)] = 1e-3
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
     final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
@@ -109,6 +117,12 @@ class TrainSection(_Section):
             raise ValueError(f"microbatches is {self.microbatches}, but batch_size is only {self.batch_size}")
         return self
 
+    @model_validator(mode="after")
+    def _is_within_the_limit(self) -> Self:
+        if (tokens := self.batch_size * self.seq_len) > limits.BATCH_TOKENS:
+            raise ValueError(f"batch_size times seq_len is {tokens:,}, but the limit is {limits.BATCH_TOKENS:,}")
+        return self
+
 
 class OutputSection(_Section):
     dir: str = "runs/default"
@@ -117,7 +131,7 @@ class OutputSection(_Section):
     resume: bool = True
     tensorboard: bool = False
     sample_prompt: str = ""
-    sample_tokens: NonNegativeInt = 100
+    sample_tokens: Annotated[int, Field(ge=0, le=limits.SAMPLE_TOKENS)] = 100
 
 
 class Config(_Section):
@@ -155,12 +169,16 @@ def _override(settings: dict[str, Any], key: str, text: str) -> None:
     value: Any = text
     if _TYPES.get(key) not in (str, str | None):
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            value = parse_toml(f"value = {text}")["value"]
+        except BeyondLimits as error:
+            raise InputError(f"--{key:.100} {error}.") from None
+        except ValueError:
             value = text  # a bare word; validation says if that will not do
     if _TYPES.get(key) == list[str] and not isinstance(value, list):
         value = [value if isinstance(value, str) else text]
     *sections, last = key.split(".")
+    if len(sections) > limits.NESTING:
+        raise InputError(f"--{key:.100} {limits.TOO_DEEP}.")
     for section in sections:
         settings = settings.setdefault(section, {})
         if not isinstance(settings, dict):
@@ -177,20 +195,18 @@ def _explain(problem: Any) -> str:
         return f"{key} is missing."
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
-    return f"{key}: {problem['msg']}, but is {problem['input']!r}."
+    if problem["type"] == "less_than_equal" and isinstance(problem["input"], int):
+        return f"{key} is {problem['input']:,}, but the limit is {problem['ctx']['le']:,}."
+    return f"{key}: {problem['msg']}, but is {problem['input']!r:.200}."
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Data files, and folders that exist there, are relative to the file. `output.dir` is relative to the current
     folder."""
     try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+        settings = read_toml(path)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     for key, text in _pairs(overrides):
         _override(settings, key, text)
     try:

@@ -1,5 +1,7 @@
 """Writes the model out for plain transformers, into a folder that may also hold the user's own files."""
 
+import itertools
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -11,6 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from plait.checkpoint.files import make_durable
 from plait.trainer.config import InputError
+from plait.trainer.special_ids import write_special_ids
 from plait.trainer.tokenizer import Tokenizer
 
 # The files that plait wrote, one a line. Only these are ever deleted.
@@ -18,9 +21,14 @@ _MANIFEST = ".plait-files"
 # Within the folder, so that a file moves into place by a rename even if the folder is a link to another disk.
 _DRAFT = ".plait-draft"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+# What transformers saves beside the weights.
+_COMPANIONS = re.compile(
+    r"((generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+)
 
 
-def export(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
+def export(model: Any, tokenizer: Tokenizer, folder: Path, as_chat: bool = False) -> None:
     """Writes a folder that `from_pretrained` loads. The last model stays until the new one is whole on the disk."""
     draft = folder / _DRAFT
     shutil.rmtree(draft, ignore_errors=True)
@@ -29,6 +37,8 @@ def export(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
     try:
         draft.resolve().mkdir(parents=True)
         model.save_pretrained(draft, state_dict=state)
+        if special_ids := tokenizer.special_ids(as_chat):
+            write_special_ids(model, special_ids, draft)
         tokenizer.save(draft)
         _install(draft, folder)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
@@ -40,10 +50,8 @@ def export(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def exported_files(folder: Path) -> list[str]:
-    """The files that make up the model in a folder. With no manifest to say which, any file beside weights may."""
-    if (folder / _MANIFEST).exists():
-        return [*sorted(_written_earlier(folder)), _MANIFEST]
-    return [path.name for path in folder.iterdir() if path.is_file()] if _written_earlier(folder) else []
+    """The files that plait wrote there, with the manifest last."""
+    return [*sorted(_written_earlier(folder)), *([_MANIFEST] if (folder / _MANIFEST).exists() else [])]
 
 
 def _install(draft: Path, folder: Path) -> None:
@@ -51,6 +59,9 @@ def _install(draft: Path, folder: Path) -> None:
     old, new = _written_earlier(folder), _files_in(draft)
     for name in new:
         make_durable(draft / name)
+        if name not in old and os.path.lexists(folder / name):
+            spare_names = (folder / f"{name}.yours-{number}" for number in itertools.count(1))
+            (folder / name).rename(next(path for path in spare_names if not os.path.lexists(path)))
     _write_manifest(folder, old | new)
     if SAFE_WEIGHTS_INDEX_NAME in new:
         (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)
@@ -67,10 +78,12 @@ def _files_in(folder: Path) -> set[str]:
 
 
 def _written_earlier(folder: Path) -> set[str]:
-    """Of a folder with no manifest, only the weights are known to be plait's."""
-    if not (folder / _MANIFEST).exists():
-        return {path.name for path in folder.glob("model*") if _WEIGHTS.fullmatch(path.name)}
-    return _files_in(folder) & set((folder / _MANIFEST).read_text("utf-8", "replace").splitlines())
+    """In a folder with weights and no manifest, plait's files are known by their names."""
+    names = _files_in(folder)
+    if _MANIFEST in names:
+        return names & set((folder / _MANIFEST).read_text("utf-8", "replace").splitlines())
+    weights = set(filter(_WEIGHTS.fullmatch, names))
+    return weights | set(filter(_COMPANIONS.fullmatch, names)) if weights else set()
 
 
 def _write_manifest(folder: Path, names: Iterable[str]) -> None:

@@ -3,10 +3,12 @@
 import contextlib
 import fcntl
 import itertools
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from plait.checkpoint.files import MANIFEST
 from plait.trainer.config import InputError
 from plait.trainer.exporting import exported_files
 
@@ -22,8 +24,8 @@ TOKENS = "tokens"
 def claim(folder: Path) -> Iterator[None]:
     """Keeps a second run out. The lock ends with the process, however that ends."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
+        folder.resolve().mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("a")
     except OSError as error:
         raise InputError(f"cannot write to output.dir, {folder}: {error.strerror}.") from None
     with lock:
@@ -35,15 +37,35 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 def set_aside(folder: Path) -> Path | None:
-    """Moves the results of an earlier run out of the way of one that starts from step 1, and says where to. If
-    the model's folder is a link, the link stays, and the model moves out of it."""
-    model = folder / MODEL
-    models = [f"{MODEL}/{name}" for name in exported_files(model)] if model.is_symlink() else [MODEL]
-    names = (CHECKPOINTS, METRICS, *models, PLOT, TENSORBOARD)  # checkpoints first: half a move must not resume
-    if not (earlier := [name for name in names if (folder / name).exists()]):
+    """Moves the results of an earlier run out of the way of one that starts from step 1, and says where to. The
+    user's files stay, and so do folders, which may be links."""
+    checkpoints = folder / CHECKPOINTS
+    steps = sorted(
+        int(path.parent.name) for path in checkpoints.glob(f"*/{MANIFEST}") if _is_step(path.parent.name)
+    )
+    others = [
+        *(name for name in (METRICS, PLOT) if (folder / name).exists()),
+        *(f"{MODEL}/{name}" for name in exported_files(folder / MODEL)),
+        *(f"{TENSORBOARD}/{path.name}" for path in (folder / TENSORBOARD).glob("events.out.tfevents.*")),
+    ]
+    if not steps and not others:
         return None
-    aside = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
-    for name in earlier:
-        (aside / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(folder / name, aside / name)
+    name = next(
+        name
+        for name in map("earlier-{}".format, itertools.count(1))
+        if not any(os.path.lexists(parent / name) for parent in (folder, checkpoints))
+    )
+    aside = folder / name
+    aside.mkdir()
+    if steps and checkpoints.is_symlink():  # they stay on the disk that was chosen for them
+        (checkpoints / name).mkdir()
+        (aside / CHECKPOINTS).symlink_to(checkpoints.resolve() / name)
+    # The checkpoints go first, and the newest last of them: half a move resumes where the run was, or not at all.
+    for moved in (*(f"{CHECKPOINTS}/{step}" for step in steps), *others):
+        (aside / moved).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move((folder / moved).resolve() if moved == METRICS else folder / moved, aside / moved)
     return aside
+
+
+def _is_step(name: str) -> bool:
+    return name.isdecimal() and name == str(int(name))

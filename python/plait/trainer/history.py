@@ -24,7 +24,7 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
         for line in file:
             try:
                 record = json.loads(line)
-            except ValueError:  # a run was killed while it wrote this line
+            except (ValueError, RecursionError):  # a run was killed while it wrote this line
                 continue
             if isinstance(record, dict) and isinstance(record.get("step"), int) and "loss" in record:
                 yield record
@@ -34,9 +34,9 @@ class History:
     """Continues the record after step `done`. Later steps are dropped from it, since they will be run again."""
 
     def __init__(self, folder: Path, done: int, tensorboard: bool) -> None:
-        self._folder, self._path = folder, folder / METRICS
+        self._folder, self._path = folder, (folder / METRICS).resolve()
         self._path.touch()
-        draft = self._path.with_suffix(".new")
+        draft = self._path.with_name(f".{self._path.name}.new")
         self._file = draft.open("w", buffering=1)
         self._file.writelines(
             json.dumps(record) + "\n" for record in _records(self._path) if record["step"] <= done
@@ -47,7 +47,7 @@ class History:
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(folder / TENSORBOARD), purge_step=done + 1)
+            self._board = SummaryWriter(str((folder / TENSORBOARD).resolve()), purge_step=done + 1)
 
     def add(self, step: int, values: dict[str, float]) -> None:
         self._file.write(json.dumps({"step": step} | values) + "\n")
@@ -78,7 +78,7 @@ class History:
         axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.3)
         axes.legend()
-        draft = (self._folder / PLOT).with_suffix(".drawing")
+        draft = self._folder / f".{PLOT}.new"
         figure.savefig(draft, format="png")
         draft.replace(self._folder / PLOT)
 

@@ -13,7 +13,8 @@ from plait.trainer.config import Config
 from plait.trainer.exporting import export
 from plait.trainer.history import History, check_tensorboard
 from plait.trainer.model import build_model, check_tokens, place_model
-from plait.trainer.probing import make_causal
+from plait.trainer.model_size import check_architecture, check_memory
+from plait.trainer.probing import check_a_whole_row, make_causal
 from plait.trainer.records import check_files
 from plait.trainer.resuming import Checkpoints
 from plait.trainer.rows import prepare_rows, remove_other_rows
@@ -37,10 +38,12 @@ class _Run:
         self.folder = Path(config.output.dir).expanduser()
         check_files([*config.data.files, *config.data.validation_files])
         check_tensorboard(config.output)
+        check_architecture(config.model)
         self.tokenizer = load_tokenizer(config)
         self.model = build_model(config, self.tokenizer)
         self.mesh = devices.start_mesh(config.mesh)
         self.microbatches = devices.microbatch_count(self.train, self.mesh["pp"].size(), self.mesh["dp"].size())
+        check_memory(self.model, self.train, self.microbatches)
         self.is_first = plait.process_index() == 0
         if self.is_first:
             resources.enter_context(folder.claim(self.folder))
@@ -51,6 +54,7 @@ class _Run:
         place_model(self.model, self.mesh, pretrained=None if self.done else config.model.name)
         make_causal(self.model, self.train.seq_len)
         self._prepare_data()
+        check_a_whole_row(self.model, self.train.seq_len)  # only now, since a mistaken length could take hours
         self.optimizer = make_optimizer(self.model)
         self.rows_used = self.checkpoints.restore(self.optimizer)
 
@@ -59,7 +63,8 @@ class _Run:
         if self.is_first:
             if not self.done and (aside := folder.set_aside(self.folder)):
                 report.say(f"The earlier results in {self.folder} are now in {aside}.")
-            remove_other_rows(self.folder / folder.TOKENS, [self.rows, self.validation or self.rows])
+            wanted = [self.rows, self.validation or self.rows]
+            remove_other_rows(self.folder / folder.TOKENS, wanted, also=self.checkpoints.saved_digest)
             self.history = History(self.folder, self.done, config.output.tensorboard)
             resources.callback(self.history.close)
 
@@ -79,15 +84,15 @@ class _Run:
             f"and {folder.PLOT}."
         )
         if self.config.output.sample_tokens:
-            as_chat = self.rows.counts.conversations > 0
-            report.say(f"\nA sample:\n{sample(self.model, self.tokenizer, self.config, as_chat)}")
+            report.say(f"\nA sample:\n{sample(self.model, self.tokenizer, self.config, self.is_chat)}")
         return True
 
     def _prepare_data(self) -> None:
         report.say("Reading the data.")
         tokens = self.folder / folder.TOKENS
         self.rows = prepare_rows(self.config, self.tokenizer, tokens)
-        self.checkpoints.require_data(self.rows.digest)
+        self.checkpoints.require_data(self.rows)
+        self.is_chat = self.rows.counts.conversations > 0
         report.describe_rows("Training data", self.rows)
         self.validation = None
         if self.config.data.validation_files:
@@ -126,7 +131,7 @@ class _Run:
                     self.history.add(step, values | before if step == 1 else values)
                 show(step, values)
 
-            log = StepLog(train, write)
+            log = StepLog(train, self.rows.counts.tokens / len(self.rows), write)
             with log.catching_up_on_failure():
                 self._run_steps(log, should_stop)
 
@@ -182,5 +187,5 @@ class _Run:
 
     def _export(self) -> None:
         if self.history:
-            export(self.model, self.tokenizer, self.folder / folder.MODEL)
+            export(self.model, self.tokenizer, self.folder / folder.MODEL, self.is_chat)
             self.history.plot()

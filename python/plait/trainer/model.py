@@ -14,6 +14,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 import plait
 from plait.parallel.placing import UninitialisedError
 from plait.trainer.config import Config, InputError
+from plait.trainer.model_size import counting_modules
 from plait.trainer.tokenizer import Tokenizer
 
 
@@ -46,7 +47,7 @@ def build_model(config: Config, tokenizer: Tokenizer) -> Any:
         _check_fit(architecture.get_text_config(), config, tokenizer)
         if hasattr(architecture, "is_decoder"):  # or else BERT and its kin attend in both directions
             architecture.is_decoder = True
-        with torch.device("meta"):
+        with torch.device("meta"), counting_modules():
             model = AutoModelForCausalLM.from_config(
                 architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
             )

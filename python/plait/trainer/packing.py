@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from plait.trainer.config import InputError
-from plait.trainer.records import Conversation, Record, Text
+from plait.trainer.conversations import Conversation, is_counted
+from plait.trainer.records import Record, Text
 from plait.trainer.tokenizer import Tokenizer
 
 _GROUP_CHARACTERS = 1 << 17
@@ -24,6 +25,8 @@ class Counts:
     cut: int = 0
     #: Those of them that have none of the assistant's tokens within it.
     left_out: int = 0
+    #: Conversations that are left out because all the assistant's turns have the weight 0.
+    weightless: int = 0
 
 
 def _groups(records: Iterable[Record]) -> Iterator[list[Text] | Conversation]:
@@ -60,13 +63,16 @@ def _chat_row(conversation: Conversation, tokenizer: Tokenizer, length: int, cou
             f"{conversation.where}: this is a chat record, but the tokenizer has no chat template. Set "
             "data.tokenizer to a fast tokenizer that has one."
         )
+    if not any(map(is_counted, conversation.messages)):
+        counts.weightless += 1
+        return
     ids, counted = tokenizer.chat.encode(conversation)
     if not any(counted[1:]):
         raise InputError(f"{conversation.where}: the chat template gives the assistant no tokens to learn from.")
     counts.conversations += 1
     counts.cut += len(ids) > length
     if any(counted[1:length]):
-        yield [token if is_counted else ~token for token, is_counted in zip(ids[:length], counted, strict=False)]
+        yield [token if flag else ~token for token, flag in zip(ids[:length], counted, strict=False)]
     else:
         counts.left_out += 1
 

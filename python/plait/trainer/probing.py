@@ -41,10 +41,10 @@ def make_causal(model: Any, seq_len: int) -> None:
     tokens that it is to predict, is refused."""
     size, length = model.config.get_text_config().vocab_size, min(seq_len, _LENGTH)
     model.eval()
-    logits, other = (
-        _try(model, [size // 2, *[rest] * (length - 1)])[0].cpu()[0, 0] for rest in (size // 3, size - 1)
+    (logits, loss), (other, _) = (
+        _try(model, [size // 2, *[rest] * (length - 1)]) for rest in (size // 3, size - 1)
     )
-    loss = _try(model, [size // 2] * seq_len)[1]
+    logits, other = logits.cpu()[0, 0], other.cpu()[0, 0]
     model.train()
     if logits.isnan().any():
         raise InputError("the model's logits are not numbers, before any training. Check its weights and settings.")
@@ -52,3 +52,11 @@ def make_causal(model: Any, seq_len: int) -> None:
         raise InputError(f"{type(model).__name__} attends to later tokens, so it would only learn to copy them.")
     if not math.isnan(loss):  # BART's kin take a label to belong to its own position
         model.register_forward_pre_hook(_shift_labels, with_kwargs=True)
+
+
+@torch.no_grad()
+def check_a_whole_row(model: Any, seq_len: int) -> None:
+    """Some models have a limit on the length that their configuration does not show."""
+    model.eval()
+    _try(model, [model.config.get_text_config().vocab_size // 2] * seq_len)
+    model.train()

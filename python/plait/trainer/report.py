@@ -32,6 +32,8 @@ def describe_rows(name: str, rows: Rows) -> None:
         text += f". Longer than train.seq_len and cut short: {counts.cut - counts.left_out:,}"
     if counts.left_out:
         text += f". Left out, since the assistant's turn starts beyond it: {counts.left_out:,}"
+    if counts.weightless:
+        text += f". Left out, since all the assistant's turns have the weight 0: {counts.weightless:,}"
     say(text + ".")
 
 

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 
 import plait
+from plait.trainer import report
 from plait.trainer.config import Config, InputError
+from plait.trainer.rows import RULES_VERSION, Rows, counts_of
 
+_CHECKSUM, _RULES = "the tokens' checksum", "the version of the rules for rows"
 # These say where a configuration came from, or change when the model is exported.
 _NOT_THE_ARCHITECTURE = ("_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache")
 
@@ -26,12 +29,14 @@ class Checkpoints:
 
     def __init__(self, path: Path, config: Config, model: Any) -> None:
         self._path, self._model = path, model
-        self._manager = plait.CheckpointManager(path, save_interval=1, max_to_keep=config.output.keep_checkpoints)
+        self._manager = plait.CheckpointManager(
+            path.resolve(), save_interval=1, max_to_keep=config.output.keep_checkpoints
+        )
         self.step = max(self._manager.all_steps(), default=0) if config.output.resume else 0
         self._identity: dict[str, Any] = {}
         saved = {"identity": "{}"}
         self._restore(saved)
-        self._saved_identity = json.loads(saved["identity"])
+        self._saved_identity: dict[str, Any] = json.loads(saved["identity"])
 
         architecture = json.loads(model.config.to_json_string(use_diff=False))
         source = {"model.name": config.model.given_name, "model_type": model.config.model_type}
@@ -45,8 +50,29 @@ class Checkpoints:
                 "another output.dir."
             )
 
-    def require_data(self, digest: str) -> None:
-        self._require("a run on other data, or with another tokenizer", {"the tokens' checksum": digest[:16]})
+    @property
+    def saved_digest(self) -> str | None:
+        """The start of the digest of the rows that the checkpoint was trained on."""
+        return self._saved_identity.get(_CHECKSUM)
+
+    def require_data(self, rows: Rows) -> None:
+        if self.saved_digest not in (None, rows.digest[:16]) and self._has_the_same_chats(rows):
+            report.say(
+                "The chats give other rows than in the release that saved this run. It goes on with the new ones."
+            )
+        else:
+            self._require("a run on other data, or with another tokenizer", {_CHECKSUM: rows.digest[:16]})
+        self._identity |= {_CHECKSUM: rows.digest[:16], _RULES: RULES_VERSION}
+
+    def _has_the_same_chats(self, rows: Rows) -> bool:
+        """Earlier rules made other rows of the same chats, so only the counts of those rows can be compared."""
+        if self._saved_identity.get(_RULES) == RULES_VERSION or not rows.counts.conversations:
+            return False
+        before, now = counts_of(rows.stem.parent, str(self.saved_digest)), rows.counts
+        return before is not None and (before.text_tokens, before.conversations + before.weightless) == (
+            now.text_tokens,
+            now.conversations + now.weightless,
+        )
 
     def restore(self, optimizer: torch.optim.Optimizer) -> int:
         """Gives the number of rows that the run has used."""

@@ -19,11 +19,12 @@ def sample(model: Any, tokenizer: Tokenizer, config: Config, as_chat: bool) -> s
     prompt = chat.prompt(config.output.sample_prompt) if chat else config.output.sample_prompt
     start = [] if chat else tokenizer.start_of_document
     ids = [*start, *tokenizer.encode([prompt])[0]] or [tokenizer.end_of_document]
+    stops = [tokenizer.end_of_document, *chat.stop_tokens()] if chat else []
     for _ in range(config.output.sample_tokens):
         recent = ids[-length:]
         window = torch.tensor([recent + [0] * (length - len(recent))], device=plait.device())
         logits = model(input_ids=window, use_cache=False).logits[0, len(recent) - 1].cpu()[: tokenizer.size]
         ids.append(int(torch.multinomial((logits / 0.6).softmax(0), 1, generator=generator)))
-        if chat and ids[-1] == tokenizer.end_of_document:
+        if ids[-1] in stops:
             break
     return tokenizer.decode(ids)

@@ -8,6 +8,7 @@ import torch
 
 from plait.trainer.config import TrainSection
 from plait.trainer.data import Batch
+from plait.trainer.padding import loss_without_padding
 from plait.trainer.rows import IGNORED
 
 
@@ -32,8 +33,11 @@ def _counted_tokens(microbatch: dict[str, torch.Tensor]) -> torch.Tensor:
 
 
 def _loss(model: Any, microbatch: dict[str, torch.Tensor], dtype: str) -> Any:
+    inputs = {"input_ids": microbatch["input_ids"], "labels": microbatch["labels"], "use_cache": False}
     with torch.autocast("plait", torch.bfloat16, enabled=dtype == "bfloat16"):
-        return model(**microbatch, use_cache=False).loss
+        if "attention_mask" in microbatch:
+            return loss_without_padding(model, inputs, microbatch["attention_mask"])
+        return model(**inputs).loss
 
 
 def accumulate(model: Any, batch: Batch, dtype: str = "float32") -> torch.Tensor:

@@ -34,8 +34,11 @@ class _Launched:
 class StepLog:
     """Passes each step's number and values to `write`, in order. A loss or norm that is not finite is an error."""
 
-    def __init__(self, train: TrainSection, write: Callable[[int, dict[str, float]], None]) -> None:
-        self._train, self._write = train, write
+    def __init__(
+        self, train: TrainSection, row_tokens: float, write: Callable[[int, dict[str, float]], None]
+    ) -> None:
+        """`row_tokens` is the mean length of a row, without its padding."""
+        self._train, self._row_tokens, self._write = train, row_tokens, write
         self._unread: deque[_Launched] = deque()
         self.restart_clock()
 
@@ -60,7 +63,7 @@ class StepLog:
             "lr": learning_rate(self._train, launched.step),
             "grad_norm": require_finite(launched.step, "gradient norm", norm),
             "peak_bytes": _C.peak_bytes(),  # plait.metrics would wait for the next step too
-            "tokens_per_second": round(self._train.batch_size * self._train.seq_len / seconds),
+            "tokens_per_second": round(self._train.batch_size * self._row_tokens / seconds),
         }
         if validate:
             values["validation_loss"] = require_finite(launched.step, "validation loss", validate())

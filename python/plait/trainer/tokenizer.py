@@ -3,12 +3,22 @@
 import functools
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from plait.trainer.chat import ChatTemplate
 from plait.trainer.config import Config, InputError
+
+
+@dataclass(frozen=True)
+class SpecialIds:
+    start: int | None
+    end: int
+    padding: int | None
+    #: The tokens with which the chat template ends an assistant's turn.
+    turn_ends: Sequence[int]
 
 
 class ByteTokenizer:
@@ -28,6 +38,9 @@ class ByteTokenizer:
     def rules(self) -> str:
         return "bytes"
 
+    def special_ids(self, as_chat: bool) -> SpecialIds | None:
+        return None
+
     def save(self, folder: Path) -> None:
         """It has no files."""
 
@@ -36,7 +49,7 @@ class PretrainedTokenizer:
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # tokenizers, transformers and the hub have no common class for theirs
             raise InputError(f"cannot load the tokenizer {name!r}: {error}") from None
         if not any(self.encode(["A text."])):  # a folder with only a model's configuration gives an empty one
             raise InputError(f"{name!r} has no tokenizer. Set data.tokenizer to 'bytes', a hub name or a folder.")
@@ -63,7 +76,14 @@ class PretrainedTokenizer:
         """Everything that decides which tokens a record becomes."""
         tokenizer = self._tokenizer
         vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        return json.dumps([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map], sort_keys=True)
+        chat = tokenizer.chat_template, getattr(tokenizer, "sanitize_control_tokens", False)
+        return json.dumps([vocabulary, chat, tokenizer.special_tokens_map], sort_keys=True)
+
+    def special_ids(self, as_chat: bool) -> SpecialIds | None:
+        turn_ends = self.chat.stop_tokens() if as_chat and self.chat else []
+        return SpecialIds(
+            self._tokenizer.bos_token_id, self.end_of_document, self._tokenizer.pad_token_id, turn_ends
+        )
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

@@ -11,7 +11,9 @@ from plait._hardware.description import Hardware, cluster_of
 from plait.explain.report import Report
 from plait.explain.reporting import make_report
 from plait.mesh import virtual_mesh
-from plait.trainer.config import TrainSection
+from plait.trainer import limits
+from plait.trainer.config import InputError, TrainSection
+from plait.trainer.model_size import state_bytes
 from plait.trainer.planner.extrapolation import Crossing, Extrapolation, Sample
 from plait.trainer.planner.meshes import Sizes, microbatches
 from plait.trainer.planner.warm_step import dry_run_of_step
@@ -33,19 +35,14 @@ class Forecast:
     extrapolated: bool
 
 
-def _weights(module: nn.Module) -> int:
-    """The bytes of weights, gradients and AdamW's two moments."""
-    return sum(p.nbytes * (4 if p.requires_grad else 1) for p in module.parameters())
-
-
 class Forecaster:
     def __init__(self, model: Any, train: TrainSection, hardware: Hardware) -> None:
         self._model, self._train, self._hardware = model, train, hardware
         lists = [(name, each) for name, each in model.named_modules() if isinstance(each, nn.ModuleList)]
         self._path: str
-        self._path, stack = max(lists, key=lambda item: _weights(item[1]), default=("", nn.ModuleList()))
-        self.layers, self.state_bytes = max(len(stack), 1), _weights(model)
-        sizes = [_weights(layer) for layer in stack]
+        self._path, stack = max(lists, key=lambda item: state_bytes(item[1]), default=("", nn.ModuleList()))
+        self.layers, self.state_bytes = max(len(stack), 1), state_bytes(model)
+        sizes = [state_bytes(layer) for layer in stack]
         pairs = [
             (few, more)
             for few, more in _SAMPLES
@@ -65,7 +62,13 @@ class Forecaster:
 
     def report(self, sizes: Sizes) -> Report:
         """Of the whole step."""
-        dry_run = dry_run_of_step(self._model, sizes, self._train, self._rows(sizes))
+        rows = self._rows(sizes)
+        if self.layers * len(rows) > limits.PLANNED_LAYERS:
+            raise InputError(
+                f"cannot compile a whole step of {self.layers:,} layers and {len(rows):,} microbatches. The limit "
+                f"of their product is {limits.PLANNED_LAYERS:,}."
+            )
+        dry_run = dry_run_of_step(self._model, sizes, self._train, rows)
         title, devices, meshes = (
             type(self._model).__name__,
             math.prod(sizes.values()),

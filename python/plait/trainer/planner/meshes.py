@@ -6,6 +6,7 @@ from typing import Any
 
 from plait._hardware.description import Hardware
 from plait.parallel.layers import holds_experts
+from plait.trainer import limits
 from plait.trainer.config import MeshSection, TrainSection
 from plait.trainer.devices import microbatch_count
 
@@ -41,11 +42,10 @@ def candidates(model: Any, layers: int, train: TrainSection, devices: int, hardw
     heads = getattr(architecture, "num_key_value_heads", None) or getattr(architecture, "num_attention_heads", 1)
     experts = [p.shape[0] for name, p in model.named_parameters() if holds_experts(name)]
     divisors = _divisors(devices)
+    longest_ring = min(max(train.seq_len // _LEAST_BLOCK, min(train.seq_len, _SHORT_RING)), limits.RING_DEVICES)
     allowed = {axis: set(divisors) for axis in _AXES} | {
         "pp": {size for size in divisors if size <= min(layers, train.batch_size)},
-        "cp": {
-            size for size in divisors if size <= max(train.seq_len // _LEAST_BLOCK, min(train.seq_len, _SHORT_RING))
-        },
+        "cp": {size for size in divisors if size <= longest_ring},
         "ep": {size for size in divisors if (math.gcd(*experts) or 1) % size == 0},
         "tp": {size for size in divisors if heads % size == 0 and size <= hardware.devices_per_host},
     }

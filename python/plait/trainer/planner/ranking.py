@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from plait._hardware.description import Hardware
+from plait._hardware.description import PRESETS, Hardware
 from plait._hardware.machine import this_machine
 from plait.explain import terminal, wording
 from plait.trainer.config import Config, InputError, MeshSection, TrainSection
@@ -19,6 +19,7 @@ from plait.trainer.planner.forecast import Forecast, Forecaster
 from plait.trainer.planner.meshes import Sizes, candidates, least_bytes
 from plait.trainer.planner.warm_step import empty_model
 from plait.trainer.report import say
+from plait.trainer.toml_files import check_limits
 
 _MAX_SHOWN = 15
 # When no mesh can even hold the weights, this many are compiled, to say by how much the nearest misses.
@@ -89,6 +90,8 @@ def _hardware(source: str | None, devices: int) -> Hardware:
     if source is None:
         return this_machine(devices)
     try:
+        if source.lower() not in PRESETS and os.path.isfile(source):
+            check_limits(Path(source))
         return Hardware.load(source)
     except ValueError as error:
         raise InputError(f"--hardware: {error}") from None

@@ -13,6 +13,7 @@ from plait.mesh import virtual_mesh
 from plait.parallel import placing
 from plait.trainer.config import Config, InputError, TrainSection
 from plait.trainer.model import build_model, place_model
+from plait.trainer.model_size import check_architecture
 from plait.trainer.planner.meshes import Sizes
 from plait.trainer.step import make_optimizer, train_step
 from plait.trainer.tokenizer import ByteTokenizer
@@ -24,6 +25,7 @@ class _NoTokenizer(ByteTokenizer):
 
 def empty_model(config: Config) -> Any:
     """On `meta`. Of a pretrained model it reads only the configuration."""
+    check_architecture(config.model)
     return build_model(config, _NoTokenizer())
 
 
