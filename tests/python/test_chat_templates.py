@@ -66,7 +66,7 @@ RECORDS = {
     },
     "thoughts within the content": {
         "messages": [
-            user("Uone"),
+            user("Uone\n\n"),
             assistant("<think>\nRone\n</think>\n\nAone"),
             user("Utwo"),
             assistant("<think>\nRtwo\n</think>\n\nAtwo"),

@@ -104,6 +104,16 @@ def test_every_turn_counts_where_only_the_last_shows_its_thoughts():
     ]
 
 
+@pytest.mark.parametrize("content", [None, 7, [], {"sum": 7}, {"sum": "seven"}, [7], parts("seven")], ids=str)
+def test_a_tools_result_may_be_any_json(content):
+    tokenizer = byte_tokenizer(
+        eos_token="</s>", bos_token="<s>", chat_template=(FOLDER / "mistral_nemo.jinja").read_text()
+    )
+    exchange = [assistant(None, call("add", {})), result("add", content)]
+    called = '[TOOL_CALLS][{"name": "add", "arguments": {}, "id": "000000add"}]</s>'
+    assert counted(tokenizer, [user("Add."), *exchange * 3, assistant("So.")]) == [called] * 3 + ["So.</s>"]
+
+
 def test_a_template_may_look_at_the_edges_of_a_text():
     """Qwen3 takes this user for a tool, and so shows the thoughts before it."""
     messages = [

@@ -7,7 +7,6 @@ agreeing with the prompt that asks for an answer, and it ends with the template'
                   ^^^^^^^^^^^^^^^^^^^^^^^^^^
 """
 
-import difflib
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -81,12 +80,19 @@ class Frame:
 
     def _find_header(self, gap: str, after_tool: bool) -> int:
         """The length of the gap up to the end of its longest match with the prompt; 0 if it has no header."""
-        prompt, units = self._units(self._after_tool if after_tool else self._after_user), self._units(gap)
-        match = difflib.SequenceMatcher(None, units, prompt, autojunk=False).find_longest_match()
-        matched = "".join(units[match.a : match.a + match.size])
-        if not (matched == "".join(prompt) or self._tag.search(matched) or re.search(r"\w", matched)):
-            return 0
-        return sum(map(len, units[: match.a + match.size]))
+        prompt = self._after_tool if after_tool else self._after_user
+        if prompt in gap:
+            return gap.index(prompt) + len(prompt)
+        wanted, units = self._units(prompt), self._units(gap)
+        # A match must have a tag or a word, since white space and punctuation also agree by chance.
+        anchors = [j for j, unit in enumerate(wanted) if self._tag.fullmatch(unit) or unit[0].isalnum()]
+        longest, end = 0, 0
+        for i, j in ((i, j) for i, unit in enumerate(units) for j in anchors if unit == wanted[j]):
+            back = shared_length(units[max(i - j, 0) : i][::-1], wanted[:j][::-1])
+            on = shared_length(units[i : i + len(wanted)], wanted[j:])
+            if (length := sum(map(len, wanted[j - back : j + on]))) > longest:
+                longest, end = length, i + on
+        return sum(map(len, units[:end]))
 
     def _end_length(self, gap: str, is_last: bool) -> int:
         for end in self._ends:

@@ -6,6 +6,7 @@ A mark is a run of digits, so it survives trimming, a change of case and JSON. W
     <user>Why?<end><bot>So.<end>                the row, in which message 0 has 6 to 10 and message 1 has 20 to 23
 """
 
+import bisect
 import difflib
 import itertools
 import json
@@ -19,7 +20,10 @@ from plait.trainer.conversations import PART_FIELDS, REASONING_FIELDS, Message, 
 #: The owner of text that is no message's, such as a tool's description.
 NOBODY = -1
 _DIGITS = 7
-_PIECES = re.compile(r"(?=<)|(?<=\n)")
+# A template may drop all that precedes `</think>` or the like, and the first mark with it.
+_AFTER_A_BLOCK = re.compile(r"</\w+>\s*+(?!<|\Z)")
+# Into tags and lines, and into words.
+_CUTS = (re.compile(r"(?=<|\[[/A-Z])|(?<=\n)"), re.compile(r"(?=\W)|(?<=\W)"))
 
 
 class NotShown(Exception):
@@ -59,7 +63,7 @@ class MarkedRecord:
         self._check(rendering, set(marks))
         places = list(itertools.accumulate(map(len, plain[:-1])))
         if (unmarked := "".join(plain)) != self._text:  # the template looked at the edge of some text
-            places = list(_moved(places, unmarked, self._text))
+            places = _moved(places, unmarked, self._text)
         stretches: list[Stretch] = []
         seen: set[int] = set()
         for mark, place in zip(marks, places, strict=True):
@@ -92,14 +96,16 @@ class MarkedRecord:
         """The marks go inside the white space, which a template may trim."""
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
         mark = self._mark(owner, required_as if end else "")
-        return text[:start] + mark + text[start:end] + mark + text[end:] if end else text + mark
+        if not end:
+            return text + mark
+        return text[:start] + mark + _AFTER_A_BLOCK.sub(rf"\g<0>{mark}", text[start:end]) + mark + text[end:]
 
-    def _strings(self, value: Any, owner: int) -> Any:
+    def _strings(self, value: Any, owner: int, required_as: str = "") -> Any:
         if isinstance(value, dict):
-            return {key: self._strings(item, owner) for key, item in value.items()}
+            return {key: self._strings(item, owner, required_as) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._strings(item, owner) for item in value]
-        return self._around(value, owner) if isinstance(value, str) and value.strip() else value
+            return [self._strings(item, owner, required_as) for item in value]
+        return self._around(value, owner, required_as) if isinstance(value, str) and value.strip() else value
 
     def _descriptions(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -131,20 +137,27 @@ class MarkedRecord:
         if isinstance(content, str):
             if content.strip() or not is_optional:
                 marked["content"] = self._around(content, index, required_as)
-        elif content == [] and message["role"] != "tool":
-            if not is_optional:
-                marked["content"] = [{"type": "text", "text": self._mark(index)}]
-        elif message["role"] != "tool":
+        elif message["role"] == "tool":
+            marked["content"] = self._result(content, index, required_as)
+        elif content:
             marked["content"] = [self._part(part, index, required_as) for part in content]
-        elif (result := self._strings(content, index)) == content:
-            marked["content"] = self._around(json.dumps(content, default=str), index)
-        elif isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            marked["content"] = [
-                part | {"text": self._around(str(part["text"]), index, required_as)} for part in content
-            ]
-        else:
-            marked["content"] = result
+        elif not is_optional:
+            marked["content"] = [{"type": "text", "text": self._mark(index)}]
         return marked
+
+    def _result(self, content: Any, owner: int, required_as: str) -> Any:
+        """A tool's result that is no string: a list of parts, or any other JSON."""
+        if content and isinstance(content, list) and all(_is_text_part(part) for part in content):
+            return [part | {"text": self._around(part["text"], owner, required_as)} for part in content]
+        if (marked := self._strings(content, owner, required_as)) != content:
+            return marked
+        if content and isinstance(content, dict):
+            return self._first_key(content, owner, required_as)
+        return self._around(json.dumps(content, default=str), owner)
+
+    def _first_key(self, fields: dict[str, Any], owner: int, required_as: str) -> dict[str, Any]:
+        (key, value), *others = fields.items()
+        return dict([(f"{key}{self._mark(owner, required_as)}", value), *others])
 
     def _part(self, part: dict[str, Any], owner: int, required_as: str) -> dict[str, Any]:
         marked = dict(part)
@@ -170,11 +183,14 @@ class MarkedRecord:
             if arguments.lstrip().startswith("{") and arguments.rstrip().endswith("}"):
                 self._required.append((marked["arguments"].strip(), f"it does not write {what} as they are"))
         elif isinstance(arguments, dict) and arguments:
-            (key, value), *others = self._strings(arguments, owner).items()
-            marked["arguments"] = dict([(f"{key}{self._mark(owner, what)}", value), *others])
+            marked["arguments"] = self._first_key(self._strings(arguments, owner), owner, what)
             if isinstance(arguments, ParsedArguments):
                 self._forbidden.append((repr(marked["arguments"]), f"it writes {what} in Python's syntax"))
         return marked
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def shared_length(one: Sequence[str], other: Sequence[str]) -> int:
@@ -182,21 +198,22 @@ def shared_length(one: Sequence[str], other: Sequence[str]) -> int:
     return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-def _moved(places: list[int], source: str, target: str) -> Iterator[int]:
-    """The places in `target` that match ascending places in `source`, which is nearly the same text."""
-    ours, theirs = _PIECES.split(source), _PIECES.split(target)
+def _equal_runs(source: str, target: str, cuts: Sequence[re.Pattern[str]]) -> Iterator[tuple[int, int, int]]:
+    """The start in each text, and the length. What differs in large pieces is compared again in smaller ones."""
+    ours, theirs = cuts[0].split(source), cuts[0].split(target)
     our_starts, their_starts = ([0, *itertools.accumulate(map(len, pieces))] for pieces in (ours, theirs))
     # Taking frequent pieces for junk loses matches, but only so is the time not quadratic.
-    blocks = iter(difflib.SequenceMatcher(None, ours, theirs, autojunk=len(ours) > 2000).get_opcodes())
-    start, end, new_start, new_end, head, tail = 0, -1, 0, 0, 0, 0
-    for place in places:
-        while place > end:
-            _, a, b, c, d = next(blocks)
-            start, end, new_start, new_end = our_starts[a], our_starts[b], their_starts[c], their_starts[d]
-            old, new = source[start:end], target[new_start:new_end]
-            head = shared_length(old, new)
-            tail = shared_length(old[head:][::-1], new[head:][::-1])
-        if place - start > head and end - place <= tail:
-            yield new_end - (end - place)
-        else:
-            yield new_start + min(place - start, head)
+    for kind, a, b, c, d in difflib.SequenceMatcher(None, ours, theirs, autojunk=len(ours) > 2000).get_opcodes():
+        start, end, new_start, new_end = our_starts[a], our_starts[b], their_starts[c], their_starts[d]
+        if kind == "equal":
+            yield start, new_start, end - start
+        elif kind == "replace" and cuts[1:]:
+            for i, j, length in _equal_runs(source[start:end], target[new_start:new_end], cuts[1:]):
+                yield start + i, new_start + j, length
+
+
+def _moved(places: list[int], source: str, target: str) -> list[int]:
+    """The places in `target` that match those in `source`, which is nearly the same text."""
+    runs = [(0, 0, 0), *_equal_runs(source, target, _CUTS)]
+    before = (runs[max(bisect.bisect_left(runs, (place,)) - 1, 0)] for place in places)
+    return [new + min(place - old, length) for place, (old, new, length) in zip(places, before, strict=True)]

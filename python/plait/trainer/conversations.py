@@ -132,7 +132,10 @@ def _message(given: Any, where: str) -> Message:
         message["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in calls]
     if "function_call" in message:
         message["function_call"] = _call(message["function_call"], f"{where}.function_call")
-    _check_content(message, where)
+    if role == "tool":  # its result may be any JSON
+        message.setdefault("content", "")
+    else:
+        _check_content(message, where)
     return message
 
 
@@ -152,7 +155,7 @@ def _call(given: Any, where: str) -> dict[str, Any]:
 
 def _check_content(message: Message, where: str) -> None:
     content = message.get("content")
-    if isinstance(content, str) or message["role"] == "tool":  # a tool's result may be any JSON
+    if isinstance(content, str):
         return
     if isinstance(content, list):
         for part in content:
