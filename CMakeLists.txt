@@ -21,7 +21,7 @@ endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
 if(PLAIT_SANITIZE)
-  add_compile_options(-fsanitize=${PLAIT_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_compile_options(-fsanitize=${PLAIT_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${PLAIT_SANITIZE})
 endif()
 

@@ -5,6 +5,7 @@
 // sum of the devices', and each copy of a replicated result gets an equal share of its gradient.
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <utility>
 
@@ -19,10 +20,23 @@ bool is_per_device(const at::Tensor& tensor);
 // Each device's shard of a whole tensor. The split must be even. Errors begin with `caller`.
 at::Tensor enable_manual_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
                                   const std::string& caller = "enable_manual_sharding");
-// The inverse. Devices that differ only on axes that the spec omits are trusted to have the same value.
+// The inverse. It refuses a tensor that may vary along an axis that the spec omits.
 at::Tensor disable_manual_sharding(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
                                    const std::optional<Shape>& full_shape = std::nullopt,
                                    const std::string& caller = "disable_manual_sharding");
+
+// While it lives, random numbers that this thread draws for no tensor, as by torch::rand, differ between devices
+// whose `arguments` do. Those for a tensor, as in dropout, always follow that tensor.
+class PerDeviceRegion {
+ public:
+  explicit PerDeviceRegion(const std::vector<at::Tensor>& arguments);
+  ~PerDeviceRegion() { leave_(); }
+  PerDeviceRegion(const PerDeviceRegion&) = delete;
+  PerDeviceRegion& operator=(const PerDeviceRegion&) = delete;
+
+ private:
+  std::function<void()> leave_;
+};
 
 // Gives a function of whole tensors in which `function` sees each device's shards. There is one spec for each
 // tensor among the arguments, and one for each among the results. Pass every tensor that needs a gradient as an
@@ -43,6 +57,7 @@ auto shard_map(Function function, const Mesh& mesh, std::initializer_list<Partit
     convert(shards, in, "arguments", [&](const at::Tensor& tensor, const PartitionSpec& spec) {
       return enable_manual_sharding(tensor, mesh, spec, "shard_map");
     });
+    const PerDeviceRegion region(tensors_in(shards));
     auto results = std::apply(function, shards);
     convert(results, out, "results", [&](const at::Tensor& tensor, const PartitionSpec& spec) {
       return disable_manual_sharding(tensor, mesh, spec, std::nullopt, "shard_map");

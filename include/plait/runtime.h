@@ -1,5 +1,6 @@
 // Starting the runtime, running what is pending, and counting what it did. Every call that needs the runtime starts
-// it with the defaults. When the program ends, it waits for the work that is running.
+// it with the defaults. When the program ends, it waits for the work that is running, and if that fails, its exit
+// status is not 0.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -36,6 +37,10 @@ int64_t process_count();
 // Starts what is pending for all live tensors, and with `wait` also waits for it. Reading needs no `sync`.
 void sync(bool wait = false);
 
+// By default, the devices' partial results of a 16-bit op are kept, sent and combined in float32. With `rounds`,
+// each is rounded to the op's dtype first, which halves the bytes but makes the answer depend on the mesh.
+void round_partials(bool rounds);
+
 // torch::manual_seed, and also the device's random numbers, which are the same on every mesh.
 void manual_seed(uint64_t seed);
 
@@ -50,6 +55,8 @@ struct RuntimeMetrics {
   int64_t peak_bytes = 0;
   // The runs of each op whose split operands were gathered for want of a rule.
   std::map<std::string, int64_t> gathered_ops;
+  // The runs of each op whose operands were copied to the host.
+  std::map<std::string, int64_t> host_ops;
 };
 
 // These wait for the work that is running, and do not start what is pending.

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, overload
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from plait import _C, _arguments, runtime
 from plait._arguments import Axis, PartitionSpec
@@ -35,6 +36,7 @@ class _Region(TorchFunctionMode):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self.mesh = mesh
+        self._own: Any = WeakIdKeyDictionary()
 
     def per_device(self, t: Tensor) -> Tensor:
         if t.device.type != "plait" or _C.is_per_device(t):
@@ -42,9 +44,18 @@ class _Region(TorchFunctionMode):
         return _C.to_per_device(t, self.mesh._engine, [[]] * t.dim(), "shard_map")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.is_grad_enabled() and any(_C.is_per_device(t) for t in tensors_in((args, kwargs))):
-            args, kwargs = map_tensors(lambda t: self.per_device(t) if t.requires_grad else t, (args, kwargs))
-        return func(*args, **(kwargs or {}))
+        given = list(tensors_in((args, kwargs)))
+        if torch.is_grad_enabled() and func is not torch.autograd.grad:
+            # A leaf that the body has made is each device's own, so its gradient is not summed.
+            for t in given:
+                if t.requires_grad and self._own.pop(t, False) and t.is_leaf:
+                    t.data = self.per_device(t.detach())
+            if any(map(_C.is_per_device, given)):
+                args, kwargs = map_tensors(lambda t: self.per_device(t) if t.requires_grad else t, (args, kwargs))
+        results = func(*args, **(kwargs or {}))
+        if isinstance(results, Tensor) and not any(t.requires_grad or t is results for t in given):
+            self._own[results] = True
+        return results
 
 
 def _uncompiled() -> Any:
@@ -71,7 +82,8 @@ def shard_map(
 
     `in_specs` has one spec an argument, with None for one that is replicated or is no tensor. `out_specs` is one
     spec, or a list of them for several results. Splits must be even. The gradient of an input is summed over the
-    axes that its spec omits. A result must be the same along the axes that its spec omits.
+    axes that its spec omits. A result that may vary along an axis that its spec omits is refused. Random numbers
+    differ between shards, and are the same for replicas.
     """
     _arguments.instance(mesh, Mesh, "shard_map: mesh")
     if not callable(fn):
@@ -110,7 +122,7 @@ def shard_map(
         outer, _Region.latest_mesh = _region(), mesh
         try:
             with _uncompiled(), _Region(mesh) as _Region.current.region:
-                results = fn(*shards, **kwargs)
+                results = _C.call_per_device(lambda: fn(*shards, **kwargs), list(tensors_in(shards)))
         finally:
             _Region.current.region = outer
         if not several:

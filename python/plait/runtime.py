@@ -12,14 +12,20 @@ from typing import ParamSpec, TypedDict, TypeVar, overload
 import torch
 
 from plait import _C, _arguments, _automatic, _processes
-from plait.integrations import hugging_face, pytorch
+from plait.integrations import hugging_face, pytorch, undone_steps
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _starting = threading.Lock()
 
 
-def use_spmd(devices: int | None = None, *, auto: bool = False, memory_cap: int | None = None) -> None:
+def use_spmd(
+    devices: int | None = None,
+    *,
+    auto: bool = False,
+    memory_cap: int | None = None,
+    round_partials: bool | None = None,
+) -> None:
     """Starts the runtime with that many devices in this process.
 
     The default is `PLAIT_DEVICES`, or else one for each GPU, or else one. The devices are on the GPUs if there are
@@ -31,6 +37,9 @@ def use_spmd(devices: int | None = None, *, auto: bool = False, memory_cap: int 
     With `auto`, plait from then on chooses shardings on the global mesh for whatever is not annotated: those with
     the least estimated time among those that need at most `memory_cap` bytes on a device. The default cap is 90% of
     a device's share of the memory.
+
+    The devices' partial results of a 16-bit op are kept, sent and combined in float32. With `round_partials=True`,
+    each is from then on rounded to the op's dtype first. That halves the bytes, and the answer depends on the mesh.
     """
     if memory_cap is not None:
         _arguments.integer(memory_cap, "use_spmd: memory_cap", at_least=1)
@@ -38,14 +47,19 @@ def use_spmd(devices: int | None = None, *, auto: bool = False, memory_cap: int 
             raise ValueError("use_spmd: memory_cap bounds what plait chooses, so it needs auto=True.")
     count = None if devices is None else _arguments.integer(devices, "use_spmd: devices")
     with _starting:
+        if not hasattr(torch, "plait"):
+            _processes.check_launch()
         if _C.start(count, _processes.connect, signal.getsignal(signal.SIGINT) is signal.default_int_handler):
             _set_up()
+    if round_partials is not None:
+        _C.round_partials(_arguments.instance(round_partials, bool, "use_spmd: round_partials"))
     if auto:
         _automatic.turn_on(memory_cap)
 
 
 def _set_up() -> None:
     pytorch.set_up()
+    undone_steps.set_up()
     hugging_face.set_up()
     if _C.process_count() > 1:
         _processes.link_gpus()
@@ -55,7 +69,7 @@ def _set_up() -> None:
 
 def _stop() -> None:
     error = getattr(sys, "last_value", None)  # set by an exception that nothing caught
-    _C.stop("" if error is None else ascii(error))
+    _C.stop("" if error is None else ascii(error), isinstance(error, KeyboardInterrupt))
 
 
 def device() -> torch.device:
@@ -131,12 +145,14 @@ class Metrics(TypedDict):
     peak_bytes: int
     #: The runs of each op whose split operands were gathered for want of a rule.
     gathered_ops: Counter[str]
+    #: The runs of each op whose operands were copied to the host.
+    host_ops: Counter[str]
 
 
 def metrics() -> Metrics:
     """Waits for the work that is running, and gives the counts. It does not start what is pending."""
     use_spmd()
-    compiles, executions, collectives, received, peak, gathered = _C.metrics()
+    compiles, executions, collectives, received, peak, gathered, on_host = _C.metrics()
     return Metrics(
         compiles=compiles,
         executions=executions,
@@ -144,6 +160,7 @@ def metrics() -> Metrics:
         bytes_received=received,
         peak_bytes=peak,
         gathered_ops=Counter(gathered),
+        host_ops=Counter(on_host),
     )
 
 

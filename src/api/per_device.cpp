@@ -7,6 +7,7 @@
 #include "api/linear_op.h"
 #include "base/message.h"
 #include "device/record/recorder.h"
+#include "device/torch/random_streams.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -14,14 +15,20 @@ namespace {
 
 // Records an op of one operand whose result is per-device. `details` must decide its arguments.
 at::Tensor per_device_op(Recorder& recorder, LazyPtr operand, const Call& call, const Shape& shape,
-                         const Key& details) {
+                         const Key& details, const Variation& variation) {
   const TensorType type{shape, operand->type->dtype};
   const SignaturePtr signature =
       recorder.signatures().own(call.op.c_str(), {operand->type.get()}, type, details, [&](Signature& made) {
         made.per_device = true;
         return call;
       });
-  return new_tensor(signature->results[0], recorder.apply(signature, {std::move(operand)}));
+  const LazyPtr result = recorder.apply(signature, {std::move(operand)});
+  result->variation = result->shards = variation;
+  return new_tensor(signature->results[0], result);
+}
+
+Variation varying_along(const Axes& axes) {
+  return {global_runtime_device_count(), [&](int64_t device) { return Key{tile_index(axes, device)}; }};
 }
 
 Axes omitted_axes(const Constraint& constraint) {
@@ -39,9 +46,11 @@ at::Tensor taken_apart(const at::Tensor& tensor, const Constraint& constraint) {
     call.set("size", LocalSizes{shape, constraint.sharding});
     Key details;
     append_key(details, constraint);
+    const Variation variation = varying_along(constraint.sharding.tiled_axes());
     Recorder recorder;
     LazyPtr placed = recorder.constrain(recorder.read(input), std::make_shared<Constraint>(constraint));
-    return per_device_op(recorder, std::move(placed), call, local_shape(constraint.sharding, shape, 0), details);
+    return per_device_op(recorder, std::move(placed), call, local_shape(constraint.sharding, shape, 0), details,
+                         variation);
   };
   return apply_linear(tensor, forward,
                       [=](const at::Tensor& gradient) { return put_together(gradient, constraint, shape, true); });
@@ -74,6 +83,26 @@ at::Tensor put_together(const at::Tensor& tensor, const Constraint& constraint, 
   });
 }
 
+Variation variation_of(const at::Tensor& tensor) {
+  const Recorder lock;
+  const LazyPtr& value = cell_of(tensor).content().value;
+  return value && tensor.numel() > 0 ? value->variation : Variation();
+}
+
+void check_replicas(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec, const Axes& omitted,
+                    const std::string& caller) {
+  const Variation variation = variation_of(tensor);
+  if (!variation.varies_along(omitted)) return;
+  std::vector<std::string> names;
+  for (int64_t a = 0; a < std::ssize(mesh.shape()); ++a) {
+    if (variation.varies_along(shared_axes(mesh.axes({a}, caller), omitted)))
+      names.push_back(mesh.names().empty() ? std::to_string(a) : concat("'", mesh.names()[a], "'"));
+  }
+  refuse(caller, ": the result of shape ", tensor.sizes(), " varies along ",
+         names.empty() ? "the devices outside the mesh's axes" : join(names), ", which its spec ", to_string(spec),
+         " omits. Combine the devices' values with all_reduce or all_gather, or name the axis in the spec.");
+}
+
 void check_per_device(const at::Tensor& value, const std::string& caller) {
   check_on_device(value, caller);
   if (is_per_device(value)) return;
@@ -85,8 +114,11 @@ void check_per_device(const at::Tensor& value, const std::string& caller) {
 at::Tensor record_exchange(const at::Tensor& input, const Collective& collective, const Shape& shape) {
   Key details;
   append_key(details, collective);
+  const int64_t devices = global_runtime_device_count();
   Recorder recorder;
-  return per_device_op(recorder, recorder.read(input), collective_call(ops::kExchange, collective), shape, details);
+  const LazyPtr operand = recorder.read(input);
+  return per_device_op(recorder, operand, collective_call(ops::kExchange, collective), shape, details,
+                       operand->variation.after(collective, devices));
 }
 
 at::Tensor exchange_in(const Groups& groups, const at::Tensor& value, GroupExchange exchange,
@@ -203,9 +235,17 @@ at::Tensor disable_manual_sharding(const at::Tensor& tensor, const Mesh& mesh, c
     refuse(caller, ": shards of shape ", tensor.sizes(), " with spec ", to_string(spec), " make ",
            bracketed(type.shape), ", but full_shape is ", bracketed(*full_shape), ".");
   }
+  const ConstraintPtr constraint = constraint_for(type, mesh, spec, false, caller);
+  check_replicas(tensor, mesh, spec, omitted_axes(*constraint), caller);
   const Constraint whole{Sharding::replicated(tensor.dim())};
-  return put_together(is_per_device(tensor) ? tensor : taken_apart(tensor, whole),
-                      *constraint_for(type, mesh, spec, false, caller), type.shape, /*sums_replicas=*/false);
+  return put_together(is_per_device(tensor) ? tensor : taken_apart(tensor, whole), *constraint, type.shape,
+                      /*sums_replicas=*/false);
+}
+
+PerDeviceRegion::PerDeviceRegion(const std::vector<at::Tensor>& arguments) {
+  Variation all;
+  for (const at::Tensor& argument : arguments) all = all | variation_of(argument);
+  leave_ = [outer = exchange_region(all)] { exchange_region(outer); };
 }
 
 DeviceGroups::DeviceGroups(const Mesh& mesh, const AxisList& axes, const std::string& caller)
@@ -266,13 +306,16 @@ at::Tensor axis_index(const Mesh& mesh, const AxisList& axes) {
   const Axes digits = mesh.axes(axes, "axis_index");
   Shape values = iota(global_runtime_device_count());
   for (int64_t& value : values) value = tile_index(digits, value);
+  const Variation variation = varying_along(digits);
   Recorder recorder;
   const SignaturePtr signature =
       recorder.signatures().own(ops::kDeviceConstant, {}, {{}, DType::int64}, values, [&](Signature& made) {
         made.per_device = true;
         return Call{ops::kDeviceConstant, {{"values", values}}};
       });
-  return new_tensor(signature->results[0], recorder.apply(signature, {}));
+  const LazyPtr index = recorder.apply(signature, {});
+  index->variation = index->shards = variation;
+  return new_tensor(signature->results[0], index);
 }
 
 }  // namespace plait

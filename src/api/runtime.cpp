@@ -26,7 +26,8 @@ int64_t count_from(const char* name, int64_t otherwise = 1, int64_t least = 1) {
   const std::string text = variable(name);
   int64_t count = otherwise;
   const char* end = text.data() + text.size();
-  if (!text.empty() && (std::from_chars(text.data(), end, count).ptr != end || count < least)) {
+  const std::from_chars_result parsed = std::from_chars(text.data(), end, count);
+  if (!text.empty() && (parsed.ec != std::errc() || parsed.ptr != end || count < least)) {
     refuse(name, " must be a whole number from ", least, " on, but is '", text, "'.");
   }
   return count;
@@ -48,6 +49,14 @@ Peers* join_peers(int64_t devices, const Platform& platform, const Connect& conn
            ".");
   }
   return peers;
+}
+
+// The exit status has been chosen by the time that the last step is waited for.
+void fail_instead_of_succeeding(int status, void* /*argument*/) {
+  if (status != EXIT_SUCCESS) return;
+  std::cout.flush();
+  static_cast<void>(std::fflush(nullptr));
+  std::_Exit(EXIT_FAILURE);
 }
 
 // Workers must not be inside PyTorch while its statics are destroyed. The main thread's thread_local objects go
@@ -106,7 +115,9 @@ bool use_spmd(std::optional<int64_t> devices, const Connect& connect) {
   return true;
 }
 
-void stop_runtime(const std::string& failure) {
+void fail_at_exit() { on_exit(fail_instead_of_succeeding, nullptr); }
+
+void stop_runtime(const std::string& failure, bool was_interrupted) {
   static std::atomic_flag stopped;
   if (!Engine::started() || in_forked_child() || stopped.test_and_set()) return;
   Peers* peers = Engine::get().peers();
@@ -117,9 +128,11 @@ void stop_runtime(const std::string& failure) {
     if (GpuLinks* links = Engine::get().runtime().links()) links->close();
   });
   try {
-    Engine::get().wait();
+    Engine::get().finish(was_interrupted);
   } catch (const std::exception&) {
-    if (failure.empty()) throw;  // otherwise it would hide the first error
+    if (!failure.empty()) return;  // it would hide the first error
+    fail_at_exit();
+    throw;
   }
 }
 
@@ -161,6 +174,11 @@ void sync(bool wait) {
   if (wait) Engine::get().wait();
 }
 
+void round_partials(bool rounds) {
+  use_spmd();
+  Engine::get().round_partials(rounds);
+}
+
 void manual_seed(uint64_t seed) {
   at::manual_seed(seed);
   at::Generator generator = default_generator();
@@ -174,7 +192,8 @@ RuntimeMetrics metrics() {
   const Shape& received = report.counts.bytes_received;
   return {report.compiles,           report.executions,
           report.counts.collectives, received.empty() ? 0 : std::ranges::max(received),
-          report.peak_bytes,         report.counts.gathered_ops};
+          report.peak_bytes,         report.counts.gathered_ops,
+          report.counts.host_ops};
 }
 
 void reset_metrics() {

@@ -14,8 +14,11 @@ int64_t default_device_count();
 int64_t launched_process_count();
 
 // At the end of the process; only the first call does anything. `failure` is empty, or is what the other processes'
-// errors will say.
-void stop_runtime(const std::string& failure);
+// errors will say. After an interrupt, the devices do not finish their work.
+void stop_runtime(const std::string& failure, bool was_interrupted = false);
+
+// For a failure that is found while the process ends: an exit status of 0 becomes 1.
+void fail_at_exit();
 
 const Topology& topology();
 // Those of all the processes that the launcher has started on one host.

@@ -142,7 +142,9 @@ at::Tensor from_local_shards(const std::vector<at::Tensor>& shards, const Mesh& 
              " hold the same part, but their shards differ.");
     }
   }
-  return tensor_of_shards(type, constraint, std::move(copies));
+  const at::Tensor tensor = tensor_of_shards(type, constraint, std::move(copies));
+  Recorder().introduce_to_peers(tensor);
+  return tensor;
 }
 
 void write_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>& shards) {
@@ -158,6 +160,7 @@ void write_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>&
                  own.dtype() == tensor.dtype());
   }
   copy(tensor, tensor_of_shards(type_of(tensor), std::make_shared<Constraint>(sharding), std::move(copies)));
+  Recorder().introduce_to_peers(tensor);
 }
 
 at::Tensor from_minibatch(const at::Tensor& rows, const Mesh& mesh, const PartitionSpec& spec) {

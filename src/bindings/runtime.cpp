@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -37,6 +38,10 @@ bool start(std::optional<int64_t> devices, const py::function& connect, bool int
     if (PyGILState_Check() != 0) no_gil.emplace();
     wait();
   };
+  Engine::get().check_signals = [] {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
   Engine::get().dismiss = dismiss_unless_interrupt;
   if (interruptible && Engine::get().peers() != nullptr) Peers::end_waits_on_interrupt();
   return true;
@@ -50,15 +55,17 @@ void outlast_the_last_backward() {
   leaf.backward(leaf.detach());
 }
 
-void stop(const std::string& failure) {
-  if (!in_forked_child()) outlast_the_last_backward();
-  stop_runtime(failure);
+void stop(const std::string& failure, bool was_interrupted) {
+  const auto outlast = c10::make_scope_exit([] {
+    if (!in_forked_child()) outlast_the_last_backward();
+  });
+  stop_runtime(failure, was_interrupted);
 }
 
 auto metrics_as_tuple() {
   const RuntimeMetrics now = metrics();
-  return std::tuple{now.compiles,       now.executions, now.collectives,
-                    now.bytes_received, now.peak_bytes, now.gathered_ops};
+  return std::tuple{now.compiles,   now.executions,   now.collectives, now.bytes_received,
+                    now.peak_bytes, now.gathered_ops, now.host_ops};
 }
 
 }  // namespace
@@ -73,6 +80,7 @@ void bind_runtime(py::module_& module) {
                PyErr_Clear();
                (was_interrupted ? interrupted : show)(*error);
              });
+  module.def("fail_at_exit", fail_at_exit);
   module.def("process_index", process_index);
   module.def("process_count", process_count);
   module.def("devices_per_host", devices_per_host);
@@ -84,6 +92,8 @@ void bind_runtime(py::module_& module) {
   module.def("in_forked_child", in_forked_child);
   module.def("device_count", released(global_runtime_device_count));
   module.def("sync", released<void, bool>(plait::sync));
+  module.def("round_partials", released(round_partials));
+  module.def("progress", released(+[] { return Engine::get().progress(); }));
   module.def("metrics", released(metrics_as_tuple));
   module.def("peak_bytes", released(+[] { return Engine::get().runtime().metrics().peak_bytes; }));
   module.def("reset_metrics", released(reset_metrics));

@@ -33,7 +33,6 @@ void bind_tensors(py::module_& module) {
   module.def("has_content", released(has_content));
   module.def("shard_parameter", released(shard_parameter));
   module.def("fsdp_data_axes", fsdp_data_axes);
-  module.def("shard_parameters", released(shard_parameters));
   module.def("have_own_rows", have_own_rows);
   module.def("hint", released(hint));
   module.def("with_hint", released(with_hint));
@@ -53,6 +52,12 @@ void bind_tensors(py::module_& module) {
   module.def("is_per_device", released(is_per_device));
   module.def("to_per_device", released(enable_manual_sharding));
   module.def("from_per_device", released(disable_manual_sharding));
+  module.def("call_per_device", [](const py::function& body, const std::vector<at::Tensor>& arguments) {
+    const auto enter =
+        +[](const std::vector<at::Tensor>& shards) { return std::make_unique<PerDeviceRegion>(shards); };
+    const auto region = released(enter)(arguments);
+    return body();
+  });
   module.def("all_gather", released(all_gather));
   module.def("all_reduce", released(all_reduce));
   module.def("reduce_scatter", released(reduce_scatter));

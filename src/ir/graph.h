@@ -70,6 +70,13 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
+  // The user's choice to round each device's partial result of a 16-bit op, which is otherwise kept in float32.
+  bool rounds_partials = false;
+
+  // For a pass that writes the nodes anew.
+  Graph without_nodes() const { return {values, {}, inputs, outputs, rounds_partials}; }
+  // The dtype of a partial sum or product whose result has `dtype`.
+  DType partial_type(DType dtype) const { return rounds_partials ? dtype : accumulation_type(dtype); }
 
   ValueId add_value(Value value);
   ValueId add_input(Value value);

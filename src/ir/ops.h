@@ -25,12 +25,17 @@ inline constexpr const char* kBitcast = "plait::bitcast";
 inline constexpr const char* kFull = "plait::full";
 // (start, step)
 inline constexpr const char* kArange = "plait::arange";
-// (distribution, seed, call, a, b): each element depends on its global index alone.
+// (distribution, seed, call, a, b, streams): each element depends on its global index alone. In per-device code,
+// `streams` may give each device a number, and devices with different numbers draw differently.
 inline constexpr const char* kRandom = "plait::random";
 
-// (query, key, value, attn_mask, is_causal, scale, seed, call, dropout): gives the result and each row's logsumexp.
-// The mask is added to the scores. Without dropout, the last three are left out. Backward also takes grad_out, out
-// and logsumexp, and gives the gradients of the first three.
+// (self, dim, centre): in float64, the sum of the elements, or with a centre of their squared distances from it.
+inline constexpr const char* kMoment = "plait::moment";
+// (self, dim, best, greatest): the first index at which `self` has `best`, its greatest or least value, or a NaN.
+inline constexpr const char* kFirstExtreme = "plait::first_extreme";
+// (query, key, value, attn_mask, is_causal, scale, seed, call, dropout, streams): gives the result and each row's
+// logsumexp. The mask is added to the scores. Without dropout, the last four are left out. Backward also takes
+// grad_out, out and logsumexp, and gives the gradients of the first three.
 inline constexpr const char* kAttention = "plait::attention";
 inline constexpr const char* kAttentionBackward = "plait::attention_backward";
 
@@ -50,7 +55,8 @@ inline constexpr const char* kConstrain = "plait::constrain";
 // (self, where, exact): what is left of a constraint between partitioning and the placing on stages.
 inline constexpr const char* kToStage = "plait::to_stage";
 // The collectives, both (self, by), where `by` is a Collective. A reshard keeps the tensor and changes its
-// sharding. An exchange works on the devices' shards as they are, in per-device code and in rings.
+// sharding, and the one that ends a reduction may round it to a 16-bit dtype. An exchange works on the devices'
+// shards as they are, in per-device code and in rings.
 inline constexpr const char* kReshard = "plait::reshard";
 inline constexpr const char* kExchange = "plait::exchange";
 

@@ -28,7 +28,9 @@ void verify_call(const Node& node) {
 void verify_reshard(const Collective& collective, const Value& from, const Value& to, const auto& context) {
   using Kind = Collective::Kind;
   const Shape& shape = from.type.shape;
-  PLAIT_ASSERT(from.type == to.type, context());
+  const bool rounds = !from.sharding.partial.empty() && to.sharding.partial.empty() &&
+                      from.type.dtype == accumulation_type(to.type.dtype);
+  PLAIT_ASSERT(shape == to.type.shape && (from.type.dtype == to.type.dtype || rounds), context());
   PLAIT_ASSERT(
       collective == reshard_collective(collective.kind, shape, from.sharding, to.sharding, collective.half),
       context());

@@ -35,6 +35,10 @@ class Backend {
 
   // For any node that needs no other device.
   virtual Kernel kernel_for(const Graph& program, const Node& node) const = 0;
+  // Whether the node's kernel copies its operands to the host.
+  virtual bool runs_on_host(const Graph& /*program*/, const Node& /*node*/) const { return false; }
+  // Of 16-bit matrices, or of batches of them, in float32.
+  virtual at::Tensor multiply_wide(const at::Tensor& a, const at::Tensor& b) const = 0;
   // The frame's device's shard of a random value.
   virtual at::Tensor draw(const Frame& frame, const Value& value, const Draw& draw) const = 0;
   // These give nothing where there is no fused kernel. See attention.h.

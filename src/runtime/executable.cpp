@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/ops/op_info.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -37,7 +38,7 @@ class ExchangePlanner {
   std::shared_ptr<const ExchangePlan> plan(const Graph& program, const Node& node) {
     if (!node.is(ops::kReshard)) return make(program, node);
     const Value& source = program.values[node.operands[0]];
-    Key key{static_cast<int64_t>(source.type.dtype)};
+    Key key{static_cast<int64_t>(source.type.dtype), static_cast<int64_t>(program.type(node.results[0]).dtype)};
     append_key(key, *collective_of(node));
     append_list(key, source.type.shape);
     append_key(key, source.sharding);
@@ -68,8 +69,9 @@ void mark_last_use(PreparedNode& node, ValueId id) {
 void Counts::add(const Counts& other) {
   for (const auto& [kind, count] : other.collectives) collectives[kind] += count;
   for (const auto& [op, count] : other.gathered_ops) gathered_ops[op] += count;
-  bytes_received.resize(other.bytes_received.size());
-  for (size_t d = 0; d < bytes_received.size(); ++d) bytes_received[d] += other.bytes_received[d];
+  for (const auto& [op, count] : other.host_ops) host_ops[op] += count;
+  bytes_received.resize(std::max(bytes_received.size(), other.bytes_received.size()));
+  for (size_t d = 0; d < other.bytes_received.size(); ++d) bytes_received[d] += other.bytes_received[d];
 }
 
 Executable::Executable(Schedule schedule, const Topology& topology, const Backend& backend)
@@ -95,6 +97,8 @@ Executable::Executable(Schedule schedule, const Topology& topology, const Backen
     prepared.exchange = planner.plan(program, node);
     if (!prepared.exchange) {
       prepared.kernel = backend.kernel_for(program, node);
+      prepared.can_be_undone = can_be_undone(Op(program, node));
+      if (backend.runs_on_host(program, node)) ++counts.host_ops[node.call->op];
       continue;
     }
     prepared.exchange_index = exchange_count++;
@@ -107,6 +111,11 @@ Executable::Executable(Schedule schedule, const Topology& topology, const Backen
   }
   for (const Instruction& instruction : schedule.order) {
     if (instruction.kind == Instruction::Kind::late_commit) first_commit = instruction.kind;
+    if (instruction.kind == Instruction::Kind::late_commit || instruction.kind == Instruction::Kind::commit) {
+      for (const int64_t device : topology.local_devices())
+        growth[instruction.kind].push_back(
+            growth_after(program, {&instruction, std::to_address(schedule.order.end())}, device));
+    }
     if (instruction.kind == Instruction::Kind::free) {
       mark_last_use(nodes[instructions.back().subject], instruction.subject);
     } else {

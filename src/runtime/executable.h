@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "compiler/analysis/growth.h"
 #include "ir/schedule.h"
 #include "runtime/backend.h"
 #include "runtime/comm/exchange_plan.h"
@@ -35,6 +36,7 @@ struct PreparedNode {
   Kernel kernel;
   std::shared_ptr<const ExchangePlan> exchange;
   int exchange_index = -1;
+  bool can_be_undone = false;
   c10::SmallVector<Use, 3> operands;
   c10::SmallVector<Use, 1> results;
   // By local device.
@@ -45,6 +47,7 @@ struct PreparedNode {
 struct Counts {
   std::map<std::string, int64_t> collectives;
   std::map<std::string, int64_t> gathered_ops;
+  std::map<std::string, int64_t> host_ops;
   // By device.
   Shape bytes_received;
 
@@ -61,6 +64,8 @@ struct Executable {
   int exchange_count = 0;
   // Which of the commits a first run takes.
   Instruction::Kind first_commit = Instruction::Kind::commit;
+  // By kind of commit and by local device.
+  std::map<Instruction::Kind, std::vector<Growth>> growth;
   mutable std::atomic<bool> has_run{false};
   Counts counts;
 };

@@ -8,6 +8,8 @@
 namespace plait {
 namespace {
 
+constexpr int64_t kLeastCheckedGrowth = 16 << 20;
+
 std::string message_of(const std::exception& error) {
   const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
   return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
@@ -61,7 +63,10 @@ bool Execution::attempt(const int& origin, c10::function_ref<void()> work) {
 bool Execution::run(int64_t device, const Backend& backend, Stream& stream, Mark& done) {
   Run run{device, backend, stream, std::vector<at::Tensor>(executable_->program.values.size())};
   const bool called = attempt(run.origin, [&] { run_instructions(run); });
-  const bool queued = attempt(run.origin, [&] { done = stream.finish(); });
+  const bool queued = attempt(run.origin, [&] {
+    for (const auto& put_back : run.undo_log | std::views::reverse) put_back();
+    done = stream.finish();
+  });
   if (profile) profile->add(run.events);
   return called && queued;
 }
@@ -75,6 +80,14 @@ bool Execution::wait_for(const Mark& done) {
 }
 
 void Execution::abort() { transport_.rendezvous().abort(); }
+
+bool Execution::cancel(bool forced) {
+  State expected = State::open;
+  if (!state_.compare_exchange_strong(expected, State::cancelled) && !forced) return false;
+  stops_ = true;
+  abort();
+  return true;
+}
 
 Location Execution::line_of(int origin) const {
   return origin >= 0 && origin < std::ssize(locations) ? locations[origin] : Location::unknown;
@@ -127,13 +140,23 @@ void Execution::commit(Run& run) {
       note_failure(bad->check->origin);
     }
   }
+  // Running out of memory later on would cost the weights.
+  if (const Growth& growth = executable_->growth.at(commit_)[run.device - reach().topology.first_device()];
+      growth.bytes >= kLeastCheckedGrowth) {
+    try {
+      run.stream.check_room(growth.bytes);
+    } catch (const c10::OutOfMemoryError&) {
+      note_failure(growth.origin);
+    }
+  }
   transport_.rendezvous().barrier([&] {
     if (Peers* peers = reach().peers) agree_on_failure(*peers);
-    if (failure) throw Aborted();
+    State expected = State::open;
+    if (failure || !state_.compare_exchange_strong(expected, State::committed)) throw Aborted();
     undo.reset();
     for (Input& input : inputs_) input.host.reset();
-    committed_ = true;
   });
+  run.undo_log.clear();
   for (const Input& input : inputs_) {
     if (input.donated) input.buffer->shards[run.device].reset();
   }
@@ -153,6 +176,7 @@ void Execution::run_instructions(Run& run) {
   }
   for (const auto& [kind, n] : executable_->instructions) {
     using enum Instruction::Kind;
+    if (stops_.load(std::memory_order_relaxed)) throw Aborted();
     if (n >= 0) run.origin = program.nodes[n].origin;
     if (kind == commit_) this->commit(run);
     if (kind == send && reach().peers != nullptr) reach().peers->flush();
@@ -210,6 +234,40 @@ const at::Tensor& Execution::source_of(const Node& exchange, Run& run) const {
   return run.nothing = run.stream.empty({0}, to_torch(executable_->program.type(exchange.operands[0]).dtype));
 }
 
+const at::Tensor* Execution::donated_shard(const at::Tensor& tensor, int64_t device) const {
+  if (!tensor.is_non_overlapping_and_dense()) return nullptr;
+  for (const Input& input : inputs_) {
+    if (!input.donated) continue;
+    const at::Tensor& shard = input.buffer->shards[device];
+    if (!shard.defined() || !shard.storage().is_alias_of(tensor.storage())) continue;
+    const size_t handles = shard.is_same(tensor) ? 2 : 1;
+    if (shard.use_count() != handles || tensor.use_count() != handles || shard.storage().use_count() != 3 - handles)
+      return nullptr;
+    static_cast<void>(c10::Storage(shard.storage()));  // as in `is_own`
+    return &shard;
+  }
+  return nullptr;
+}
+
+void Execution::run_kernel(const PreparedNode& prepared, Frame& frame, Run& run) const {
+  const at::Tensor* shard =
+      prepared.can_be_undone && !run.has_committed ? donated_shard(frame.operands[0], run.device) : nullptr;
+  for (size_t i = shard != nullptr ? 1 : 0; i < prepared.operands.size(); ++i) {
+    if (prepared.operands[i].written && !is_own(frame.operands[i])) frame.operands[i] = frame.operands[i].clone();
+  }
+  if (shard == nullptr) return prepared.kernel(frame);
+
+  // The log holds no reference to the shard, which would stand in the way of the next write.
+  const auto restore = std::make_shared<Restore>();
+  const at::Tensor& written = frame.operands[0];
+  run.undo_log.emplace_back(
+      [=, sizes = written.sizes().vec(), strides = written.strides().vec(), start = written.storage_offset()] {
+        if (*restore) (*restore)(shard->as_strided(sizes, strides, start));
+      });
+  frame.restore = restore.get();
+  prepared.kernel(frame);
+}
+
 void Execution::run_node(int n, Run& run) {
   const int64_t device = run.device;
   std::vector<at::Tensor>& values = run.values;
@@ -248,10 +306,7 @@ void Execution::run_node(int n, Run& run) {
     }
   } else {
     if (node.updates_parameter) run.stream.reclaim();
-    for (size_t i = 0; i < prepared.operands.size(); ++i) {
-      if (prepared.operands[i].written && !is_own(frame.operands[i])) frame.operands[i] = frame.operands[i].clone();
-    }
-    prepared.kernel(frame);
+    run_kernel(prepared, frame, run);
   }
   for (int r = 0; r < std::ssize(prepared.results); ++r) {
     const PreparedNode::Use& result = prepared.results[r];

@@ -43,7 +43,10 @@ class Execution {
   bool run(int64_t device, const Backend& backend, Stream& stream, Mark& done);
   bool wait_for(const Mark& done);
   void abort();
-  bool has_committed() const { return committed_; }
+  // From any thread: the devices stop before their next kernel, with no failure. Unless it is `forced`, that
+  // happens only if it can be undone. Gives whether it does.
+  bool cancel(bool forced);
+  bool has_committed() const { return state_ == State::committed; }
 
   const Executable& executable() const { return *executable_; }
   const Reach& reach() const { return transport_.reach(); }
@@ -60,6 +63,8 @@ class Execution {
   std::optional<Failure> failure;
 
  private:
+  enum class State : uint8_t { open, committed, cancelled };
+
   // One device's state.
   struct Run {
     int64_t device;
@@ -72,6 +77,8 @@ class Execution {
     bool idle = false;
     at::Tensor nothing{};
     std::vector<ProfileEvent> events{};
+    // These put back what it has overwritten in donated inputs, the newest last.
+    std::vector<std::function<void()>> undo_log{};
   };
 
   bool attempt(const int& origin, c10::function_ref<void()> work);
@@ -79,6 +86,9 @@ class Execution {
   void start(int n, Run& run);
   void compute(int n, Run& run);
   void run_node(int n, Run& run);
+  // The input whose memory the tensor has, if nothing else can see a write to it.
+  const at::Tensor* donated_shard(const at::Tensor& tensor, int64_t device) const;
+  void run_kernel(const PreparedNode& prepared, Frame& frame, Run& run) const;
   void profile_node(int n, Run& run);
   Exchange exchange_at(int n, const Run& run) const;
   const PreparedNode::Local& local_of(int n, const Run& run) const;
@@ -94,7 +104,8 @@ class Execution {
   std::vector<c10::IValue> scalars_;
   std::vector<BufferPtr> outputs_;
   Instruction::Kind commit_;
-  std::atomic<bool> committed_{false};
+  std::atomic<State> state_{State::open};
+  std::atomic<bool> stops_{false};
   Transport transport_;
   std::mutex failure_mutex_;
 };

@@ -1,5 +1,8 @@
 #include "runtime/kernel.h"
 
+#include "base/hash.h"
+#include "runtime/backend.h"
+
 namespace plait {
 
 at::Tensor Frame::new_result(int index) const { return stream.empty(result_shapes[index], result_dtype(index)); }
@@ -16,6 +19,12 @@ at::Tensor Frame::indices(const Value& value, int64_t dim) const {
       for (int64_t i = range.start; i < range.stop; ++i) *next++ = i;
     }
   });
+}
+
+int64_t Frame::seed() const {
+  const int64_t given = number(node.call->find("seed")->value).toInt();
+  const Argument* streams = node.call->find("streams");
+  return streams == nullptr ? given : static_cast<int64_t>(mix(given, std::get<Shape>(streams->value)[device]));
 }
 
 at::Tensor Frame::named(std::string_view name) const {
@@ -42,10 +51,18 @@ bool is_own(const at::Tensor& tensor) {
 
 KernelTable common_kernels() {
   KernelTable all;
-  for (const auto add : {add_view_kernels, add_factory_kernels, add_vocabulary_kernels, add_grouped_mm_kernels,
-                         add_attention_kernels, add_ring_kernels})
+  for (const auto add : {add_view_kernels, add_factory_kernels, add_lookup_kernels, add_vocabulary_kernels,
+                         add_reduction_kernels, add_grouped_mm_kernels, add_attention_kernels, add_ring_kernels})
     add(all);
   return all;
+}
+
+Kernel wide_matmul(const Graph& program, const Node& node) {
+  const DType dtype = program.type(node.operands[0]).dtype;
+  if (node.operands.size() != 2 || dtype == accumulation_type(dtype) ||
+      dtype == program.type(node.results[0]).dtype)
+    return {};
+  return [](Frame& frame) { frame.results[0] = frame.backend.multiply_wide(frame.operands[0], frame.operands[1]); };
 }
 
 Kernel find_kernel(const KernelTable& table, const Graph& program, const Node& node) {

@@ -18,6 +18,9 @@ class Backend;
 
 using Tensors = c10::SmallVector<at::Tensor, 6>;
 
+// Puts back into a tensor what a kernel has overwritten.
+using Restore = std::function<void(const at::Tensor&)>;
+
 // One run of one node on one device. Shards may have any strides. Those that the op writes to are its own.
 struct Frame {
   const Graph& program;
@@ -30,6 +33,8 @@ struct Frame {
   const c10::IValue* scalars;
   Tensors operands;
   Tensors results;
+  // For a node that `can_be_undone`, unless it is null: the kernel sets this before it writes to its first operand.
+  Restore* restore = nullptr;
 
   const Value& operand_value(int index) const { return program.values[node.operands[index]]; }
   const Value& result_value(int index = 0) const { return program.values[node.results[index]]; }
@@ -39,6 +44,8 @@ struct Frame {
   std::vector<Range> ranges(const Value& value, int64_t dim) const;
   // The same as a tensor.
   at::Tensor indices(const Value& value, int64_t dim) const;
+  // The seed of the node's random numbers on this device.
+  int64_t seed() const;
   // An argument that is a tensor, or an undefined one.
   at::Tensor named(std::string_view name) const;
   // An argument that is a number, lifted or not.
@@ -66,10 +73,14 @@ c10::OperatorHandle aten_op(const Call& call);
 Kernel aten_kernel(const Node& node, bool takes_channels_last = false);
 void add_view_kernels(KernelTable& table);
 void add_factory_kernels(KernelTable& table);
+void add_lookup_kernels(KernelTable& table);
 void add_vocabulary_kernels(KernelTable& table);
+void add_reduction_kernels(KernelTable& table);
 void add_grouped_mm_kernels(KernelTable& table);
 void add_attention_kernels(KernelTable& table);
 void add_ring_kernels(KernelTable& table);
+// For an mm or a bmm with 16-bit operands and a float32 result. Null for any other node.
+Kernel wide_matmul(const Graph& program, const Node& node);
 void grouped_mm_by_loop(Frame& frame);
 // The tensor of a grouped matmul whose first dimension is the groups.
 const Value& grouped_by(const Frame& frame);

@@ -81,22 +81,26 @@ void reduce_into(const Window& window, c10::ArrayRef<Window> parts, Reduction re
   const c10::ScalarType wide = to_torch(accumulation_type(from_torch(target.scalar_type())));
   const bool widens = parts.size() > 2 && wide != target.scalar_type();
   const auto here = [&](const Window& part) { return part.tensor().to(target.device()); };
-  const at::Tensor total = widens ? here(parts[0]).to(wide) : target;
+  const at::Tensor total = widens ? parts[0].tensor().to(target.device(), wide, false, /*copy=*/true) : target;
   combine(total, widens ? total : here(parts[0]), here(parts[1]), reduction);
   for (const Window& next : parts.slice(2)) combine(total, total, here(next), reduction);
   if (widens) target.copy_(total);
+}
+
+c10::Scalar minus_zero(c10::ScalarType dtype) {
+  return c10::isComplexType(dtype) ? c10::Scalar(c10::complex<double>(-0.0, -0.0)) : c10::Scalar(-0.0);
 }
 
 void fill_with_identity(const at::Tensor& target, Reduction reduction) {
   if (reduction == Reduction::max || reduction == Reduction::min) {
     target.fill_(extreme(from_torch(target.scalar_type()), reduction == Reduction::min));
   } else {
-    target.fill_(reduction == Reduction::product ? 1 : 0);
+    target.fill_(reduction == Reduction::product ? 1 : minus_zero(target.scalar_type()));
   }
 }
 
-at::Tensor empty_in_order_of(Stream& stream, const at::Tensor& like, const Shape& shape) {
-  if (like.is_contiguous()) return stream.empty(shape, like.scalar_type());
+at::Tensor empty_in_order_of(Stream& stream, const at::Tensor& like, const Shape& shape, c10::ScalarType dtype) {
+  if (like.is_contiguous()) return stream.empty(shape, dtype);
   const auto distance = [&](int64_t d) {
     return like.stride(d) == 0 ? std::numeric_limits<int64_t>::max() : like.stride(d);
   };
@@ -107,7 +111,7 @@ at::Tensor empty_in_order_of(Stream& stream, const at::Tensor& like, const Shape
         strides[d] *= std::max<int64_t>(shape[inner], 1);
     }
   }
-  return stream.empty(shape, strides, like.scalar_type());
+  return stream.empty(shape, strides, dtype);
 }
 
 at::Tensor take_shard(Stream& stream, const at::Tensor& whole, const Sharding& sharding, int64_t device) {

@@ -60,21 +60,58 @@ void Runtime::launch(std::unique_ptr<Execution> execution) {
   launched_.notify_all();
 }
 
-void Runtime::wait_for(uint64_t execution) {
-  std::unique_lock lock(mutex_);
-  finished_.wait(lock, [&] { return finished_count_ >= execution; });
+uint64_t Runtime::last_launched() {
+  const std::scoped_lock lock(mutex_);
+  return finished_count_ + queue_.size();
 }
 
-void Runtime::wait_for_all() {
-  std::unique_lock lock(mutex_);
-  finished_.wait(lock, [&] { return queue_.empty(); });
+bool Runtime::has_finished(uint64_t execution) {
+  const std::scoped_lock lock(mutex_);
+  return finished_count_ >= execution;
 }
 
-void Runtime::wait_for_commits() {
-  std::unique_lock lock(mutex_);
+bool Runtime::has_failed() {
+  const std::scoped_lock lock(mutex_);
+  return first_failure_ != 0;
+}
+
+bool Runtime::is_ready() {
+  const std::scoped_lock lock(mutex_);
+  return is_ready_now();
+}
+
+bool Runtime::is_ready_now() const {
+  if (first_failure_ != 0) return queue_.empty();
   const auto has_committed = [](const Launched& launched) { return launched.execution->has_committed(); };
-  // A commit wakes nobody, but a step that is long enough for that to matter is far longer than this.
-  while (!std::ranges::all_of(queue_, has_committed)) finished_.wait_for(lock, std::chrono::milliseconds(2));
+  return queue_.size() < kMaxQueued && (reach_.peers == nullptr || std::ranges::all_of(queue_, has_committed));
+}
+
+void Runtime::wait_until(c10::function_ref<bool()> condition, const Poll& poll) {
+  using std::chrono::milliseconds;
+  // A commit wakes nobody, but a step that is long enough for that to matter is far longer than the first of these.
+  const milliseconds period{reach_.peers != nullptr ? 2 : 50};
+  std::unique_lock lock(mutex_);
+  for (int64_t round = 1; !finished_.wait_for(lock, period, condition); ++round) {
+    if (!poll || round * period % milliseconds(50) != milliseconds(0)) continue;
+    lock.unlock();
+    poll();
+    lock.lock();
+  }
+}
+
+void Runtime::wait_for(uint64_t execution, const Poll& poll) {
+  wait_until([&] { return finished_count_ >= execution; }, poll);
+}
+
+void Runtime::wait_until_ready(const Poll& poll) {
+  wait_until([&] { return is_ready_now(); }, poll);
+}
+
+void Runtime::cancel(bool forced) {
+  const std::scoped_lock lock(mutex_);
+  for (size_t i = 0; i < queue_.size(); ++i) {
+    if (queue_[i].execution->cancel(forced)) note_failed(finished_count_ + i + 1);
+  }
 }
 
 std::vector<std::unique_ptr<Execution>> Runtime::take_failed() {

@@ -38,11 +38,22 @@ class Runtime {
                                      std::vector<c10::IValue> scalars, bool shared = false);
   // Waits first if too many are still running, so that the host cannot run far ahead.
   void launch(std::unique_ptr<Execution> execution);
-  // Takes a `Buffer::execution`.
-  void wait_for(uint64_t execution);
-  void wait_for_all();
-  // Until each execution has failed, or can no longer be undone.
-  void wait_for_commits();
+  // Executions are numbered from 1, as in `Buffer::execution`.
+  uint64_t last_launched();
+  bool has_finished(uint64_t execution);
+  // Whether the next launch would go ahead at once, and with several processes, whether all that came before it has
+  // committed. After a failure, whether the queue has drained.
+  bool is_ready();
+
+  // A wait calls `poll` now and then, and ends if that throws.
+  using Poll = std::function<void()>;
+  void wait_for(uint64_t execution, const Poll& poll = nullptr);
+  void wait_for_all(const Poll& poll = nullptr) { wait_for(last_launched(), poll); }
+  void wait_until_ready(const Poll& poll = nullptr);
+
+  // Stops what can still be undone, or with `forced` all that is running. It then counts as failed, with no error.
+  void cancel(bool forced);
+  bool has_failed();
 
   // If an execution has failed, gives it and those launched after it, none of which has changed anything.
   // Until then, all that is launched is dropped.
@@ -65,7 +76,9 @@ class Runtime {
   void work(int64_t device, int threads);
   // Waits for queued work in the workers' stead, so that those go straight on to the next execution.
   void watch();
+  void wait_until(c10::function_ref<bool()> condition, const Poll& poll);
   // These need the mutex.
+  bool is_ready_now() const;
   void note_failed(uint64_t number);
   void retire_finished();
 

@@ -39,6 +39,8 @@ class Stream {
   virtual void adopt_this_thread() = 0;
   virtual at::Tensor empty(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) = 0;
   virtual at::Tensor empty(c10::IntArrayRef sizes, c10::ScalarType dtype) = 0;
+  // Throws OutOfMemoryError unless the device has room for that many more bytes.
+  virtual void check_room(int64_t bytes) = 0;
   // A new tensor with what `fill` writes to one on the host. Only later kernels wait for it.
   virtual at::Tensor upload(c10::IntArrayRef sizes, c10::ScalarType dtype,
                             c10::function_ref<void(const at::Tensor&)> fill) = 0;

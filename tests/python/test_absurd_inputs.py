@@ -43,6 +43,7 @@ LAUNCHES = {
     "RANK=-1": "RANK must be",
     "RANK=one": "RANK must be",
     "RANK=": "WORLD_SIZE is 2, but RANK is not set",
+    "WORLD_SIZE=1": "RANK must be",
     "WORLD_SIZE=0": "WORLD_SIZE must be",
     "WORLD_SIZE=-2": "WORLD_SIZE must be",
     "WORLD_SIZE=2.0": "WORLD_SIZE must be",

@@ -10,6 +10,10 @@ import torch.nn.functional as F
 
 import gpus
 import plait
+import test_failures as failures
+import test_hard_cases as hard_cases
+import test_hidden_costs as hidden_costs
+import test_per_device as per_device
 from gpus import on_gpus
 from job import Job, run_job
 from support import assert_same, put
@@ -80,6 +84,25 @@ def survive_bad_indices():
 
 def test_a_bad_index_is_an_error_and_the_gpu_lives_on():
     on_gpus(survive_bad_indices)
+
+
+def check_hard_cases():
+    mesh = plait.make_mesh(x=2, y=2)
+    for name in hard_cases.SUMS:
+        hard_cases.check_sum(name, torch.bfloat16, mesh, (("x", "y"),))
+    hard_cases.test_statistics_of_huge_numbers(mesh)
+    hard_cases.test_a_ring_weighs_the_keys_of_a_wholly_masked_row_alike(mesh, torch.bfloat16, "least", "x")
+    for name in hidden_costs.READS:
+        hidden_costs.test_only_the_rows_of_a_lookup_move(name)
+    for write in failures.WRITES:
+        failures.test_rows_that_a_failed_step_has_overwritten_are_put_back(mesh, write, ("x", "y"))
+        failures.test_a_write_before_a_failure_is_made_once(write)
+    for name in per_device.DRAWS:
+        per_device.test_shards_draw_other_numbers_and_replicas_the_same(mesh, name)
+
+
+def test_partial_results_lookups_and_per_device_draws():
+    on_gpus(check_hard_cases)
 
 
 def save_and_restore(folder):

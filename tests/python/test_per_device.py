@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import plait
 from support import assert_same, put, shard_shapes
@@ -129,6 +130,18 @@ def test_a_module_that_the_body_closes_over_gets_its_gradients(mesh):
     assert_same(layer.weight.grad, reference.weight.grad)
 
 
+def test_gradients_within_a_body(mesh):
+    weight = put(torch.ones(2, requires_grad=True))
+
+    def body(s):
+        own = torch.ones(2, device="plait", requires_grad=True)
+        (own * 2 * s).sum().backward()
+        return own.grad, torch.autograd.grad((weight * s).sum(), weight)[0]
+
+    results = plait.shard_map(body, mesh, [(("x", "y"),)], [(("x", "y"),), None])(put(torch.arange(8.0)))
+    assert [result.tolist() for result in results] == [list(range(0, 16, 2)), [12, 16]]
+
+
 def test_constants_and_indices(mesh):
     def body(scale):
         return (plait.axis_index(("y", "x")) * scale + plait.all_reduce("sum", torch.ones((), device="plait")))[
@@ -151,6 +164,7 @@ def test_constants_and_indices(mesh):
         (lambda t: plait.all_to_all(t, 1, 0, 4), "does not split into 4"),
         (lambda t: plait.collective_permute(t, [(0, 1), (2, 1)]), "repeats"),
         (lambda t: plait.collective_permute(t, [(0, 4)]), "from 0 to 3"),
+        (lambda t: torch.poisson(t), "poisson runs on the host"),
         (lambda t: t.sum().item(), "different value on each device"),
         (lambda t: plait.mark_sharding(t, plait.get_1d_mesh(), (0, None)), "per-device tensor has no sharding"),
     ],
@@ -171,3 +185,74 @@ def test_misuse_outside(mesh):
     plait.set_global_mesh(mesh)
     with pytest.raises(ValueError, match=r"make \[5, 4\], but full_shape is \[5, 8\]"):
         plait.disable_manual_sharding(plait.enable_manual_sharding(x, (None, "x")), (None, "x"), (5, 8))
+
+
+@pytest.mark.parametrize(
+    ("body", "axes"),
+    [
+        (lambda s: s.sum(), "'x'"),
+        (lambda s: plait.all_reduce("sum", s.sum(), groups="y"), "'x'"),
+        (lambda s: plait.all_reduce("sum", s.sum(), groups="x") + plait.axis_index("y"), "'y'"),
+        (lambda s: plait.reduce_scatter("sum", s, 1, 0, 2, "x")[0], "'x'"),
+        (lambda s: plait.collective_permute(plait.all_reduce("sum", s.sum()), [(0, 1)]), "'x', 'y'"),
+        (
+            lambda s: torch.zeros(2, device="plait").index_copy_(0, torch.tensor([0], device="plait"), s[:1])[0],
+            "'x'",
+        ),
+        (lambda s: torch.rand((), device="plait"), "'x'"),
+    ],
+)
+def test_a_result_that_varies_along_an_omitted_axis_is_refused(mesh, body, axes):
+    with pytest.raises(ValueError, match=f"varies along {axes}, which its spec"):
+        plait.shard_map(body, mesh, [("x",)], ())(put(torch.arange(4.0)))
+
+
+def test_results_that_are_the_same_on_every_device(mesh):
+    def body(s):
+        total = torch.zeros_like(s).add_(plait.all_reduce("sum", s, groups="x"))
+        by_ids = plait.all_reduce("sum", s, groups=[[0, 3], [1, 2]])
+        return total, plait.all_gather(s, groups="x"), by_ids, plait.collective_permute(total, ring)
+
+    ring = [(d, (d + 1) % 4) for d in range(4)]
+    results = plait.shard_map(body, mesh, [("x",)], [None] * 4)(put(torch.arange(4.0)))
+    assert [result.tolist() for result in results] == [[2, 4], [0, 1, 2, 3], [2, 4], [2, 4]]
+    shard = plait.enable_manual_sharding(put(torch.arange(4.0)), ("x",), mesh=mesh)
+    with pytest.raises(ValueError, match="varies along 'x'"):
+        plait.disable_manual_sharding(shard, ("y",), (4,), mesh=mesh)
+
+
+DRAWS = {
+    "dropout": lambda s: F.dropout(s, 0.5),
+    "in_place": lambda s: F.dropout(s * 1, 0.5, inplace=True),
+    "channels": lambda s: F.dropout1d(s.reshape(1, -1, 1), 0.5).view_as(s),
+    "like": torch.randn_like,
+    "zeros_like": lambda s: torch.zeros_like(s).uniform_(),
+    "bernoulli": lambda s: torch.bernoulli(s / 2),
+    "randperm": lambda s: torch.randperm(s.shape[1], device=s.device)[None],
+    "factory": lambda s: torch.rand(s.shape, device=s.device),
+    "attention": lambda s: F.scaled_dot_product_attention(*[s.view(1, 1, -1, 8)] * 3, dropout_p=0.5).view_as(s),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_shards_draw_other_numbers_and_replicas_the_same(mesh, name):
+    drawn = plait.shard_map(DRAWS[name], mesh, [("x", None)], ("x", "y"))(put(torch.ones(2, 256))).cpu()
+    assert torch.equal(drawn[:, :256], drawn[:, 256:])
+    assert not torch.equal(drawn[0], drawn[1])
+
+
+def test_dropout_on_a_replicated_tensor_beside_a_split_one(mesh):
+    run = plait.shard_map(lambda split, whole: F.dropout(whole, 0.5), mesh, [("x",), None], (None,))
+    assert set(run(put(torch.ones(2)), put(torch.ones(256))).tolist()) == {0, 2}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_in_a_body_draws_the_same_numbers_again(mesh, reentrant):
+    def noisy(s):
+        return F.dropout(s, 0.5) * torch.rand(s.shape, device=s.device)
+
+    x = put(torch.ones(2, 64, requires_grad=True))
+    spec = ("x", None)
+    y = plait.shard_map(lambda s: checkpoint(noisy, s, use_reentrant=reentrant), mesh, [spec], spec)(x)
+    y.sum().backward()
+    assert_same(x.grad, y.detach().cpu())

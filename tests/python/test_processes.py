@@ -143,6 +143,25 @@ def test_rank_0_alone_may_keep_print_and_save(tmp_path):
     run_job(be_asymmetric, 2, 1, tmp_path)
 
 
+def read_alone(folder):
+    mesh, values, first = plait.make_mesh(fsdp=-1), torch.randn(6, 4), plait.process_index() == 0
+    manager = plait.CheckpointManager(folder, 1)
+    manager.save(1, {"weight": put(values, mesh, ("fsdp", None))})
+    weight = put(torch.zeros(6, 4), mesh, (None, "fsdp"))
+    manager.restore(1, {"weight": weight})
+    if first:
+        assert_same(weight, values)
+    joined = plait.from_local_shards([values.chunk(2)[plait.process_index()]], mesh, ("fsdp", None), (6, 4))
+    plait.sync()
+    if first:
+        time.sleep(2)  # the other has finished by now
+        assert_same(joined, values)
+
+
+def test_rank_0_alone_may_read_what_each_process_brought(tmp_path):
+    run_job(read_alone, 2, 1, tmp_path)
+
+
 def make_mistakes():
     rank, mesh = plait.process_index(), plait.make_mesh(fsdp=-1)
 
@@ -154,6 +173,10 @@ def make_mistakes():
         (x.cos() if rank == 1 else x.sin()).sum().item()
     with differing("A number that is passed to the op"):
         (x * (0.1 + rank)).sum().item()
+    plait.use_spmd(round_partials=rank == 1)
+    with differing("different settings"):
+        x.sum().item()
+    plait.use_spmd(round_partials=False)
     torch.manual_seed(rank)
     with differing(r"ranks? 0: version 0[\s\S]*CPU tensor that is moved.*same seed"):
         Training().step().item()

@@ -110,7 +110,7 @@ class CheckpointManager:
         )
         self._writer = _last_writer
         self._writer.start()
-        atexit.register(self.join)
+        atexit.register(self._join_at_exit)
         return True
 
     def join(self) -> None:
@@ -118,7 +118,7 @@ class CheckpointManager:
         if self._writer is not None:
             self._writer.join()
             self._writer = None
-            atexit.unregister(self.join)
+            atexit.unregister(self._join_at_exit)
         self._raise_failure()
 
     def restore(self, step: int, state_dict: MutableMapping[Any, Any]) -> None:
@@ -138,6 +138,15 @@ class CheckpointManager:
         _together(lambda: changes.extend(self._read(step, state_dict)))
         for change in changes:
             change()
+        if runtime.process_count() > 1:
+            runtime.sync()  # from then on, one process can read the others' shards
+
+    def _join_at_exit(self) -> None:
+        try:
+            self.join()
+        except BaseException:
+            _C.fail_at_exit()
+            raise
 
     def _raise_failure(self) -> None:
         failure, self._failure = self._failure, None

@@ -29,7 +29,8 @@ int64_t bytes_for_reshard(const Value& from, const Value& to, Collective::Kind k
     own *= grows ? static_cast<double>(held) / static_cast<double>(std::max<int64_t>(after[d], 1))
                  : 1.0 / static_cast<double>(tile_count(axes_of(had)));
   }
-  return std::llround(static_cast<double>(local_bytes(to)) * (static_cast<double>(parts) - own));
+  const int64_t part_bytes = product(after) * element_bytes(from.type.dtype);
+  return std::llround(static_cast<double>(part_bytes) * (static_cast<double>(parts) - own));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "compiler/analysis/copies.h"
+#include "compiler/ops/op_info.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -107,8 +108,12 @@ class Simulation {
     using enum Instruction::Kind;
     const auto [kind, subject] = order_[place];
     if (kind == free) let_go(subject);
-    for (size_t i = 0; kind == commit && i < program_.inputs.size(); ++i) {
-      if (donated_[i]) let_go(program_.inputs[i]);
+    const bool overwrites = kind == compute && can_be_undone(Op(program_, program_.nodes[subject]));
+    for (size_t i = 0; (kind == commit || overwrites) && i < program_.inputs.size(); ++i) {
+      if (!donated_[i] || (overwrites && owner_[program_.nodes[subject].operands[0]] != program_.inputs[i]))
+        continue;
+      let_go(program_.inputs[i]);
+      donated_[i] = false;
     }
     if (kind == start) {
       for (Clock& clock : clocks_) clock.started[subject] = clock.kernels;
@@ -157,7 +162,8 @@ class Simulation {
 
   const Graph& program_;
   const std::vector<Instruction>& order_;
-  const std::vector<bool>& donated_;
+  // By input: whether the hold from outside is still to end.
+  std::vector<bool> donated_;
   const Cluster& cluster_;
   const std::vector<bool> copies_;
   // By value: the one whose buffer it is a view of; for those, how many hold the buffer; and when it is made.

@@ -188,7 +188,7 @@ class Search {
   }
 
   Graph annotated(const Candidate& candidate) const {
-    Graph graph{graph_.values, {}, graph_.inputs, graph_.outputs};
+    Graph graph = graph_.without_nodes();
     place_weights(graph, candidate);
     const auto constrain = std::make_shared<Call>(ops::unary(ops::kConstrain));
     auto entrance = entrances_.begin();

@@ -11,7 +11,7 @@ constexpr int64_t kLongRow = 1024;
 std::optional<int64_t> ragged_dim(const Op& op, const std::vector<bool>& is_transposed, int64_t unit) {
   const Node& node = op.node();
   const bool adds = node.is("aten::addmm") && op.number("alpha", 1) == 1 && op.number("beta", 1) == 1;
-  const DType dtype = adds || node.is("aten::mm") ? op.result().type.dtype : DType::absent;
+  const DType dtype = adds || node.is("aten::mm") ? op.slot(0).type.dtype : DType::absent;
   if (dtype != DType::bfloat16 && dtype != DType::float16) return std::nullopt;
   const auto is_ragged = [&](int64_t size) { return size >= kLongRow && size % unit != 0; };
   if (is_ragged(op.shard(op.result())[1])) return 1;
@@ -38,12 +38,19 @@ Graph split_ragged_matmuls(Graph program, int64_t unit) {
     if (count == 3) call.set("bias", Operand{0});
     Value bulk = program.values[node.results[0]];
     bulk.constraint = nullptr;
+    // The two parts of a depth are added up before they are rounded.
+    if (*dim == 2) bulk.type.dtype = accumulation_type(bulk.type.dtype);
+    const bool rounds = bulk.type != program.type(node.results[0]);
     std::vector<ValueId> operands = node.operands;
-    operands.push_back(program.add_value(std::move(bulk)));
+    operands.push_back(program.add_value(bulk));
     nodes.push_back(node_for(node, std::make_shared<Call>(call), node.operands, {operands.back()}));
+
     call.op = ops::kMmRest;
     call.arguments.push_back({"out", Operand{count}, /*written_result=*/0});
-    nodes.push_back(node_for(node, std::make_shared<Call>(std::move(call)), std::move(operands), node.results));
+    const ValueId total = rounds ? program.add_value(std::move(bulk)) : node.results[0];
+    nodes.push_back(node_for(node, std::make_shared<Call>(std::move(call)), std::move(operands), {total}));
+    if (rounds)
+      nodes.push_back(node_for(node, std::make_shared<Call>(ops::unary(ops::kConvert)), {total}, node.results));
   }
   program.nodes = std::move(nodes);
   return program;

@@ -83,8 +83,9 @@ FusionRule logical(ScalarOp code) {
 
 Element clamp(Writer& w, const Op& op) {
   Element x = w.argument("self");
-  if (op.has("min")) x = x.map(max, w.argument("min"));
-  return op.has("max") ? x.map(min, w.argument("max")) : x;
+  // Between two zeros, these give their second input, and ATen keeps the sign of `self`.
+  if (op.has("min")) x = w.argument("min").map(max, x);
+  return op.has("max") ? w.argument("max").map(min, x) : x;
 }
 
 // Out of range, ATen's casts from reals to narrow integers do not wrap round.
@@ -184,7 +185,7 @@ void add_arithmetic(OpTable& table) {
            [](Writer& w, const Op&) { return w.column().times_plus(w.argument("step"), w.argument("start")); },
            [](const Op& op) { return !is_floating(op.result().type.dtype) && gives_numbers(op); }));
   fuse({ops::kRandom}, of_indices(bernoulli_of, [](const Op& op) {
-         return std::get<std::string>(op.attribute("distribution")) == "bernoulli";
+         return std::get<std::string>(op.attribute("distribution")) == "bernoulli" && !op.has("streams");
        }));
 }
 

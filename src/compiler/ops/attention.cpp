@@ -53,6 +53,7 @@ double flops(const Op& op) {
 
 void add_attention(OpTable& table) {
   table.add({ops::kAttention, ops::kAttentionBackward}, attention);
+  table.set({ops::kAttentionBackward}, &OpInfo::widens_itself, true);
   table.set({ops::kAttention, ops::kAttentionBackward, ops::kRingAttention, ops::kRingAttentionBackward},
             &OpInfo::flops, flops);
 }

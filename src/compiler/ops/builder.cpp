@@ -6,19 +6,6 @@
 #include "ir/ops.h"
 
 namespace plait {
-namespace {
-
-Shape broadcast(Shape a, Shape b) {
-  if (a.size() < b.size()) std::swap(a, b);
-  const size_t lead = a.size() - b.size();
-  for (size_t d = 0; d < b.size(); ++d) {
-    if (a[lead + d] == 1) a[lead + d] = b[d];
-  }
-  return a;
-}
-
-}  // namespace
-
 TensorType Expr::type() const { return builder_->graph().type(id_); }
 
 Expr Expr::to(DType dtype) const {
@@ -51,6 +38,16 @@ Expr Expr::reduce(const std::string& op, const Shape& dims) const {
 
 Expr Expr::mean(const Shape& dims) const {
   return sum(dims) / static_cast<double>(product(permuted(shape(), dims)));
+}
+
+std::pair<Expr, Expr> Expr::moments(const Shape& dims) const {
+  TensorType result{shape(), DType::float64};
+  for (const int64_t d : dims) result.shape[d] = 1;
+  const auto moment = [&](const Expr& centre) {
+    return builder_->call(ops::kMoment, {{"self", *this}, {"dim", dims}, {"centre", centre}}, {result})[0];
+  };
+  const Expr average = moment({}) / static_cast<double>(product(permuted(shape(), dims)));
+  return {average, moment(average)};
 }
 
 Expr Builder::operand(std::string_view name) {
@@ -108,16 +105,18 @@ std::vector<Expr> Builder::call_again(const std::string& op, Arguments changes,
     }
   }
   std::vector<Expr> results = call(op, changes, types);
-  if (replaced_.call->in_bounds) {
-    auto shown = std::make_shared<Call>(*graph_.nodes.back().call);
-    shown->in_bounds = true;
-    graph_.nodes.back().call = std::move(shown);
-  }
+  amend([&](Call& call) { call.in_bounds = replaced_.call->in_bounds; });
   return results;
 }
 
-Expr Builder::arange(int64_t length) {
-  return call(ops::kArange, {{"start", int64_t{0}}, {"step", int64_t{1}}}, {{{length}, DType::int64}})[0];
+Expr Builder::arange(int64_t length, const Attribute& start, int64_t step) {
+  return call(ops::kArange, {{"start", start}, {"step", step}}, {{{length}, DType::int64}})[0];
+}
+
+void Builder::amend(const std::function<void(Call&)>& change) {
+  auto call = std::make_shared<Call>(*graph_.nodes.back().call);
+  change(*call);
+  graph_.nodes.back().call = std::move(call);
 }
 
 void Builder::replace(const Op& op, const Decomposition& decomposition) {

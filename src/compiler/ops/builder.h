@@ -33,6 +33,9 @@ class Expr {
   Expr reduce(const std::string& op, const Shape& dims) const;
   Expr sum(const Shape& dims) const { return reduce("sum.dim_IntList", dims); }
   Expr mean(const Shape& dims) const;
+  // In float64: the mean, and the sum of the squared distances from it. Neither overflows, nor loses digits to an
+  // offset.
+  std::pair<Expr, Expr> moments(const Shape& dims) const;
 
   Expr operator+(const Expr& other) const { return zip("add.Tensor", other); }
   Expr operator-(const Expr& other) const { return zip("sub.Tensor", other); }
@@ -63,7 +66,9 @@ class Builder {
                          bool pointwise = false);
   // Calls the functional form of the replaced op, with some arguments changed.
   std::vector<Expr> call_again(const std::string& op, Arguments changes, const std::vector<TensorType>& types);
-  Expr arange(int64_t length);
+  Expr arange(int64_t length, const Attribute& start, int64_t step);
+  // Changes the call of the last node.
+  void amend(const std::function<void(Call&)>& change);
 
   // Writes the decomposition, and makes what it gives the replaced node's results.
   void replace(const Op& op, const Decomposition& decomposition);

@@ -40,11 +40,12 @@ std::optional<Rule> convolution(const Op& op) {
 }
 
 std::vector<Expr> add_bias_afterwards(const Op& op, Builder& builder) {
-  const TensorType type = op.result().type;
+  const TensorType type{op.result().type.shape, builder.graph().partial_type(op.result().type.dtype)};
+  const auto wide = [&](const char* name) { return builder.operand(name).to(type.dtype); };
   Shape channels(type.rank(), 1);
   channels[1] = type.shape[1];
-  return {builder.call_again("aten::convolution", {{"bias", Expr()}}, {type})[0] +
-          builder.operand("bias").reshape(channels)};
+  const Builder::Arguments changes{{"input", wide("input")}, {"weight", wide("weight")}, {"bias", Expr()}};
+  return {builder.call_again("aten::convolution", changes, {type})[0] + wide("bias").reshape(channels)};
 }
 
 std::optional<Rule> convolution_backward(const Op& op) {

@@ -1,26 +1,44 @@
-// Ops that read or write by index. The indexed dimension stays whole, except for an embedding's vocabulary.
+// Ops that read or write by index. Where the indices pick few elements, those move and a split table stays.
 #include <algorithm>
 
 #include "base/message.h"
 #include "compiler/ops/families.h"
+#include "compiler/ops/lookup.h"
 
 namespace plait::rules {
 namespace {
 
 Rule checking(const Op& op) {
   Rule rule(op);
-  rule.may_fail = true;
+  rule.may_fail = !op.node().call->in_bounds;
+  return rule;
+}
+
+// Each device gives the elements that it has.
+Rule reading(Rule rule, const Op& op) {
+  const Lookup lookup(op);
+  if (!lookup.picks_few() && op.family() != "embedding") return rule;
+  for (const Lookup::Index& index : lookup.indices) rule.tie_indexed({lookup.table[index.dim]});
+  rule.table = lookup.table.index;
+  rule.rows = op.result().index;
+  return rule;
+}
+
+// Each device writes the elements that it has.
+Rule writing(Rule rule, const Op& op) {
+  const Lookup lookup(op);
+  if (!lookup.picks_few()) return rule;
+  for (const Lookup::Index& index : lookup.indices)
+    rule.tie_indexed(sites_at({lookup.table, op.result()}, index.dim));
   return rule;
 }
 
 std::optional<Rule> embedding(const Op& op) {
   Rule rule = checking(op);
-  const Slot weight = op.tensor("weight");
   const Slot indices = op.tensor("indices");
   for (int64_t d = 0; d < indices.rank(); ++d) rule.tie({indices[d], op.result()[d]});
-  rule.tie({weight[0]}, Split::by_offset);
-  rule.tie({weight[1], op.result()[-1]});
-  return rule;
+  rule.tie({op.tensor("weight")[1], op.result()[-1]});
+  return reading(std::move(rule), op);
 }
 
 std::optional<Rule> embedding_backward(const Op& op) {
@@ -30,17 +48,23 @@ std::optional<Rule> embedding_backward(const Op& op) {
   if (grad.rank() != indices.rank() + 1) return std::nullopt;
   const Split tokens = op.flag("scale_grad_by_freq") ? Split::never : Split::free;
   for (int64_t d = 0; d < indices.rank(); ++d) rule.tie({indices[d], grad[d]}, tokens);
-  rule.tie({op.result()[0]}, Split::by_offset);
+  rule.tie_indexed({op.result()[0]});
   rule.tie({grad[-1], op.result()[1]});
+  rule.table = op.result().index;
+  rule.rows = grad.index;
   return rule;
 }
 
-// For ops with `self`, `dim` and `index`: ties every other dimension over `tensors`.
+bool have_one_rank(const std::vector<Slot>& tensors) {
+  return std::ranges::all_of(tensors,
+                             [&](const Slot& tensor) { return !tensor || tensor.rank() == tensors[0].rank(); });
+}
+
+// For ops with `self`, `dim` and `index`: ties every other dimension over `tensors`, of which `self` is the first.
 Rule beside_dim(const Op& op, const std::vector<Slot>& tensors) {
   Rule rule = checking(op);
-  const int64_t rank = op.tensor("self").rank();
-  if (std::ranges::any_of(tensors, [&](const Slot& tensor) { return tensor && tensor.rank() != rank; }))
-    return rule;
+  const int64_t rank = tensors[0].rank();
+  if (!have_one_rank(tensors)) return rule;
   for (const int64_t d : other_dims(op.dims("dim", rank), rank)) rule.tie(sites_at(tensors, d));
   return rule;
 }
@@ -49,74 +73,53 @@ std::optional<Rule> index_select(const Op& op) {
   Rule rule = beside_dim(op, {op.tensor("self"), op.result()});
   const Site picked = op.result()[op.integer("dim")];
   if (picked.exists() && op.tensor("index").rank() == 1) rule.tie({op.tensor("index")[0], picked});
-  return rule;
+  return reading(std::move(rule), op);
 }
 
 std::optional<Rule> index_update(const Op& op) {
-  return beside_dim(op, {op.tensor("self"), op.tensor("source"), op.result()});
+  const std::vector tensors{op.tensor("self"), op.tensor("source"), op.result()};
+  // ATen's kernel fails on a 16-bit product of slices of one element, which shards may be.
+  const bool multiplies =
+      op.attribute("reduce") == Attribute(std::string("prod")) && element_bytes(tensors[0].type.dtype) == 2;
+  return have_one_rank(tensors) && !multiplies ? writing(beside_dim(op, tensors), op) : checking(op);
 }
 
 std::optional<Rule> gather(const Op& op) {
   Rule rule = beside_dim(op, op.operands_and_results());
   rule.tie(sites_at({op.tensor("index"), op.result()}, op.integer("dim")));
-  return rule;
+  return have_one_rank(op.operands()) ? reading(std::move(rule), op) : rule;
 }
 
-std::optional<Rule> scatter(const Op& op) { return beside_dim(op, op.operands_and_results()); }
-
-// Where the dimensions of self[indices] come from.
-struct AdvancedIndex {
-  std::vector<Slot> indices;
-  // The rank that the indices broadcast to, and where those dimensions start.
-  int64_t rank = 0;
-  int64_t start = 0;
-  // The dimensions of `self` that are not indexed.
-  Shape kept;
-  bool has_mask = false;
-
-  explicit AdvancedIndex(const Op& op) {
-    const std::vector<Slot> given = op.tensors("indices");
-    Shape indexed;
-    for (int64_t d = 0; d < std::ssize(given); ++d) {
-      if (!given[d]) continue;
-      indexed.push_back(d);
-      indices.push_back(given[d]);
-      rank = std::max(rank, given[d].rank());
-      has_mask |= given[d].type.dtype == DType::boolean || given[d].type.dtype == DType::uint8;
-    }
-    kept = other_dims(indexed, op.tensor("self").rank());
-    const bool adjacent = !indexed.empty() && indexed.back() - indexed.front() + 1 == std::ssize(indexed);
-    start = adjacent ? indexed.front() : 0;
-  }
-
-  // Where the i-th kept dimension lands, counted from the end.
-  int64_t place_of_kept(int64_t i) const { return i - std::ssize(kept) - (i < start ? rank : 0); }
-};
+std::optional<Rule> scatter(const Op& op) {
+  const Rule rule = beside_dim(op, op.operands_and_results());
+  const bool has_out = std::holds_alternative<Fresh>(op.attribute("out"));  // its kernel could not flatten that
+  return have_one_rank(op.operands()) && !has_out ? writing(rule, op) : rule;
+}
 
 std::optional<Rule> index(const Op& op) {
-  const AdvancedIndex layout(op);
-  if (layout.has_mask) return std::nullopt;
+  const Lookup lookup(op);
+  if (lookup.has_mask) return std::nullopt;
   Rule rule = checking(op);
-  for (int64_t i = 0; i < std::ssize(layout.kept); ++i) {
-    rule.tie({op.tensor("self")[layout.kept[i]], op.result()[layout.place_of_kept(i)]});
-  }
-  for (int64_t d = 0; d < layout.rank; ++d) {
-    std::vector<Site> sites = sites_at(layout.indices, d - layout.rank);
-    sites.push_back(op.result()[layout.start + d]);
+  for (int64_t i = 0; i < std::ssize(lookup.kept); ++i)
+    rule.tie({lookup.table[lookup.kept[i]], op.result()[lookup.place_of_kept(i)]});
+  const int64_t rank = std::ssize(lookup.shape);
+  for (int64_t d = 0; d < rank; ++d) {
+    std::vector sites{op.result()[lookup.start + d]};
+    for (const Lookup::Index& each : lookup.indices) sites.push_back(each.slot[d - rank]);
     rule.tie_broadcast(sites);
   }
-  return rule;
+  return reading(std::move(rule), op);
 }
 
 std::optional<Rule> index_put(const Op& op) {
-  const AdvancedIndex layout(op);
-  if (layout.has_mask) return std::nullopt;
+  const Lookup lookup(op);
+  if (lookup.has_mask) return std::nullopt;
   Rule rule = checking(op);
-  for (int64_t i = 0; i < std::ssize(layout.kept); ++i) {
-    const int64_t d = layout.kept[i];
-    rule.tie_broadcast({op.tensor("self")[d], op.result()[d], op.tensor("values")[layout.place_of_kept(i)]});
+  for (int64_t i = 0; i < std::ssize(lookup.kept); ++i) {
+    const int64_t d = lookup.kept[i];
+    rule.tie_broadcast({lookup.table[d], op.result()[d], op.tensor("values")[lookup.place_of_kept(i)]});
   }
-  return rule;
+  return writing(std::move(rule), op);
 }
 
 std::optional<Rule> bucketize(const Op& op) {
@@ -181,6 +184,9 @@ void add_indexing(OpTable& table) {
   table.set({"index_add", "index_fill", "scatter", "index_put", "_index_put_impl"}, &OpInfo::lifted,
             {"alpha", "value", "values"});
   table.set({"embedding", "index_select", "gather", "index"}, &OpInfo::is_lookup, true);
+  table.set({"index_add", "index_copy", "index_fill", "index_reduce", "scatter", "scatter_add", "scatter_reduce",
+             "index_put", "_index_put_impl"},
+            &OpInfo::writes_few, [](const Op& op) { return Lookup(op).picks_few(); });
 
   table.set({"embedding", "embedding_dense_backward", "embedding_renorm"}, &OpInfo::index_bounds, bounds_of_ids);
   table.set({"index", "index_put", "_index_put_impl"}, &OpInfo::index_bounds, bounds_of_advanced_index);

@@ -12,32 +12,37 @@ constexpr int64_t kSum = 2;
 bool averages(const Op& op) { return op.integer("reduction") == kMean; }
 std::string functional_name(const Op& op) { return concat("aten::", op.family()); }
 
-// The kernel of a mean would divide by its own shard's count, so it becomes a sum and a division.
+// The kernel of a mean would divide by its own shard's count, and that of a sum would round its own shard's.
 std::optional<Rule> elementwise_loss(const Op& op) {
-  Rule rule = broadcasting(op, averages(op) ? Split::by_decomposing : Split::free);
+  const bool is_whole = op.tensor("grad_output") ? averages(op) : op.integer("reduction") != kNone;
+  Rule rule = broadcasting(op, is_whole ? Split::by_decomposing : Split::free);
   rule.may_fail = op.family() == "binary_cross_entropy";
   return rule;
 }
 
-double element_count(const Op& op) {
-  const Rule rule = broadcasting(op);
-  double count = product(op.tensor("self").type.shape) == 0 ? 0 : 1;
-  for (const Factor& factor : rule.factors) count *= static_cast<double>(factor.size);
-  return count;
+Shape shape_of_losses(const Op& op) {
+  return broadcast(op.tensor("self").type.shape, op.tensor("target").type.shape);
 }
 
-std::vector<Expr> sum_then_divide(const Op& op, Builder& builder) {
-  const TensorType total{{}, accumulation_type(op.result().type.dtype)};
-  const Builder::Arguments changes{{"reduction", kSum},
-                                   {"self", builder.wide("self")},
-                                   {"target", builder.wide("target")},
-                                   {"weight", builder.wide("weight")}};
-  return {builder.call_again(functional_name(op), changes, {total})[0] / element_count(op)};
+// As in ATen, each element's loss is rounded first.
+std::vector<Expr> reduce_afterwards(const Op& op, Builder& builder) {
+  const TensorType each{shape_of_losses(op), op.result().type.dtype};
+  const Expr losses =
+      builder.call_again(functional_name(op), {{"reduction", kNone}}, {each})[0].to(accumulation_type(each.dtype));
+  return {averages(op) ? losses.mean(iota(each.rank())) : losses.sum(iota(each.rank()))};
 }
 
 std::vector<Expr> divide_then_spread(const Op& op, Builder& builder) {
-  const Expr share = builder.operand("grad_output") / element_count(op);
-  return builder.call_again(functional_name(op), {{"reduction", kSum}, {"grad_output", share}}, {op.result().type});
+  const Expr share = builder.wide("grad_output") / static_cast<double>(product(shape_of_losses(op)));
+  // Twice the difference could overflow before it is divided.
+  if (op.family() == "mse_loss_backward") return {(builder.wide("self") - builder.wide("target")) * (share * 2)};
+  const Builder::Arguments changes{{"reduction", kSum},
+                                   {"grad_output", share},
+                                   {"self", builder.wide("self")},
+                                   {"target", builder.wide("target")},
+                                   {"weight", builder.wide("weight")}};
+  const TensorType type = op.result().type;
+  return builder.call_again(functional_name(op), changes, {{type.shape, accumulation_type(type.dtype)}});
 }
 
 // self is [C], [N, C] or [N, C, H, W]; `scores` have its shape, and `each` have the target's.
@@ -155,7 +160,7 @@ std::vector<Element> nll_backward_body(BodyWriter& w, const Op& op) {
 
 void add_losses(OpTable& table) {
   for (const std::string loss : {"mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"}) {
-    table.add({loss}, elementwise_loss, sum_then_divide);
+    table.add({loss}, elementwise_loss, reduce_afterwards);
     table.add({loss + "_backward"}, elementwise_loss, divide_then_spread);
   }
   table.add({"nll_loss_forward", "nll_loss2d_forward"}, nll_loss, nll_sum_then_divide);

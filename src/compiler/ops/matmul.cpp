@@ -32,7 +32,8 @@ struct Einsum {
       if (std::isupper(letter) != 0) continue;
       const size_t place = result.find(letter);
       if (place == std::string::npos) {
-        made.tie(tied, added ? Split::by_decomposing : Split::free);
+        // With alpha 0, whether an infinity in the matrices counts is for the kernel to say.
+        if (op.number("alpha", 1) != 0) made.tie(tied, added ? Split::by_decomposing : Split::free);
       } else {
         tied.push_back(added[static_cast<int64_t>(place - result.size())]);
         made.tie_broadcast(tied);
@@ -59,10 +60,15 @@ Decomposition matmul_then_add(const std::string& matmul_op, const std::string& s
     const auto scaled = [&](const Expr& x, const char* by) {
       return op.number(by, 0) == 1 ? x : x.zip("mul.Scalar", op.attribute(by));
     };
-    const Expr made = builder.call(matmul_op, {{"self", operand(1)}, {second, operand(2)}}, {op.result().type})[0];
+    // The result is rounded once, after the addition.
+    const TensorType wide{op.result().type.shape, builder.graph().partial_type(op.result().type.dtype)};
+    const auto factor = [&](int index) {
+      return op_info(op_family(matmul_op)).widens_itself ? operand(index) : operand(index).to(wide.dtype);
+    };
+    const Expr made =
+        scaled(builder.call(matmul_op, {{"self", factor(1)}, {second, factor(2)}}, {wide})[0], "alpha");
     // With beta 0, even a NaN in `self` is ignored.
-    const bool ignored = op.number("beta", 1) == 0;
-    return std::vector{ignored ? scaled(made, "alpha") : scaled(made, "alpha") + scaled(operand(0), "beta")};
+    return std::vector{op.number("beta", 1) == 0 ? made : made + scaled(operand(0).to(wide.dtype), "beta")};
   };
 }
 
@@ -74,7 +80,7 @@ std::optional<Rule> grouped_mm(const Op& op) {
   if (op.tensor("bias")) return std::nullopt;
   if (a.rank() == 3) return Einsum(b.rank() == 3 ? "gmk,gkn->gmn" : "Gmk,kN->mN").rule(op, a, b);
   Rule rule = Einsum(b.rank() == 3 ? "Mk,Gkn->Mn" : "mK,Kn->Gmn").rule(op, a, b);
-  rule.tie({(b.rank() == 3 ? b : op.result())[0]}, Split::by_offset);
+  rule.tie_indexed({(b.rank() == 3 ? b : op.result())[0]});
   return rule;
 }
 
@@ -106,6 +112,7 @@ void add_matmul(OpTable& table) {
   table.add({"addbmm"}, einsum_plus("BmK,BKn->mn"));
   table.add({"_grouped_mm"}, grouped_mm);
 
+  table.set({"mm", "bmm", "_grouped_mm"}, &OpInfo::widens_itself, true);
   table.set({"mm", "bmm", "mv"}, &OpInfo::flops, flops_with_left(0));
   table.set({"addmm", "baddbmm", "addmv"}, &OpInfo::flops, flops_with_left(1));
   table.set({ops::kMmBulk}, &OpInfo::flops,

@@ -5,23 +5,6 @@
 namespace plait::rules {
 namespace {
 
-struct Normalized {
-  Expr mean;
-  Expr variance;
-  Expr inverse_deviation;
-  Expr value;
-
-  Normalized(const Expr& x, const Shape& dims, double eps) : mean(x.mean(dims)) {
-    Expr centred = x - mean;
-    // The mean's own rounding error, which beside a small spread is not small.
-    const Expr error = centred.mean(dims);
-    variance = ((centred * centred).mean(dims) - error * error).zip("clamp_min", 0.0, "min");
-    inverse_deviation = (variance + eps).map("rsqrt");
-    value = (centred - error) * inverse_deviation;
-    mean = mean + error;
-  }
-};
-
 Expr affine(Expr x, const Expr& weight, const Expr& bias) {
   if (weight) x = x * weight;
   return bias ? x + bias : x;
@@ -52,8 +35,16 @@ std::optional<Rule> layer_norm(const Op& op) {
 }
 
 std::vector<Expr> decompose_layer_norm(const Op& op, Builder& builder) {
-  const Normalized x(builder.wide("input"), feature_dims(op), op.number("eps"));
-  return {affine(x.value, builder.wide("weight"), builder.wide("bias")), x.mean, x.inverse_deviation};
+  const Shape dims = feature_dims(op);
+  const Expr x = builder.wide("input");
+  // A first mean, whose sum cannot overflow, and then its rounding error, which beside a small spread is not small.
+  const Expr rough = (x * (1 / static_cast<double>(product(permuted(x.shape(), dims))))).sum(dims);
+  const Expr shifted = x - rough;
+  const Expr error = shifted.mean(dims);
+  const Expr centred = shifted - error;
+  const Expr inverse_deviation = ((centred * centred).mean(dims) + op.number("eps")).map("rsqrt");
+  return {affine(centred * inverse_deviation, builder.wide("weight"), builder.wide("bias")), rough + error,
+          inverse_deviation};
 }
 
 std::optional<Rule> layer_norm_backward(const Op& op) {
@@ -105,17 +96,20 @@ Expr per_channel(const Op& op, Builder& builder, const char* name) {
 
 std::vector<Expr> decompose_batch_norm(const Op& op, Builder& builder) {
   const Shape dims = all_but_channels(op);
-  const Normalized x(builder.wide("input"), dims, op.number("eps"));
-  std::vector results{affine(x.value, per_channel(op, builder, "weight"), per_channel(op, builder, "bias")), x.mean,
-                      x.inverse_deviation};
-  const double momentum = op.number("momentum");
   const auto count = static_cast<double>(product(permuted(op.tensor("input").type.shape, dims)));
-  if (const Expr mean = per_channel(op, builder, "running_mean")) {
-    results.push_back(mean * (1 - momentum) + x.mean * momentum);
-  }
-  if (const Expr variance = per_channel(op, builder, "running_var")) {
-    results.push_back(variance * (1 - momentum) + x.variance * (momentum * count / (count - 1)));
-  }
+  const auto [exact_mean, squares] = builder.operand("input").moments(dims);
+  const Expr x = builder.wide("input");
+  const Expr mean = exact_mean.to(x.type().dtype);
+  const Expr inverse_deviation = (squares / count + op.number("eps")).map("rsqrt").to(x.type().dtype);
+  const Expr scale = affine(inverse_deviation, per_channel(op, builder, "weight"), {});
+  std::vector results{affine(x - mean, scale, per_channel(op, builder, "bias")), mean, inverse_deviation};
+  const double momentum = op.number("momentum");
+  const auto update = [&](const char* name, const Expr& statistic) {
+    if (const Expr running = per_channel(op, builder, name))
+      results.push_back(running.to(DType::float64) * (1 - momentum) + statistic * momentum);
+  };
+  update("running_mean", exact_mean);
+  update("running_var", squares / (count - 1));
   return results;
 }
 

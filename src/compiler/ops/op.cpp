@@ -8,6 +8,15 @@ Site Slot::operator[](int64_t dim) const {
   return {index, dim, type.shape[dim]};
 }
 
+Shape broadcast(Shape a, Shape b) {
+  if (a.size() < b.size()) std::swap(a, b);
+  const size_t lead = a.size() - b.size();
+  for (size_t d = 0; d < b.size(); ++d) {
+    if (a[lead + d] == 1) a[lead + d] = b[d];
+  }
+  return a;
+}
+
 Slot Op::slot(int index) const {
   const auto operand_count = static_cast<int>(node_.operands.size());
   if (index < 0 || index >= operand_count + std::ssize(node_.results)) return {};

@@ -29,6 +29,9 @@ struct Slot {
   Site operator[](int64_t dim) const;
 };
 
+// The shape that both broadcast to.
+Shape broadcast(Shape a, Shape b);
+
 class Op {
  public:
   Op(const Graph& graph, const Node& node) : graph_(graph), node_(node) {}

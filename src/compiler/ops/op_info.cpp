@@ -74,6 +74,12 @@ bool is_lifted(std::string_view family, const std::string& argument, bool pointw
   return pointwise ? argument != "exponent" : std::ranges::count(op_info(family).lifted, argument) > 0;
 }
 
+bool can_be_undone(const Op& op) {
+  if (!op.node().call->writes(0)) return false;
+  const auto& writes_few = op_info(op.family()).writes_few;
+  return writes_few && writes_few(op);
+}
+
 std::optional<Fusible> fusible(const Op& op) {
   const FusionRule& rule = op_info(op.family()).fusion;
   if (!rule.write || !op.result()) return std::nullopt;

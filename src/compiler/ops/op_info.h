@@ -75,6 +75,12 @@ struct OpInfo {
   std::function<double(const Op&)> flops;
   // It reads no more of an operand than it gives.
   bool is_lookup = false;
+  // Its result depends on no operand's elements.
+  bool reads_only_types = false;
+  // Its kernels can give float32 results from 16-bit operands.
+  bool widens_itself = false;
+  // Whether this use changes only a small part of its first operand.
+  std::function<bool(const Op&)> writes_few;
   std::function<std::vector<IndexBounds>(const Op&)> index_bounds;
 };
 
@@ -101,6 +107,10 @@ const OpInfo& op_info(std::string_view family);
 std::optional<Rule> rule_for(const Op& op);
 // Whether the argument may change from run to run of one program.
 bool is_lifted(std::string_view family, const std::string& argument, bool pointwise);
+// Whether the node writes in place to so little of its first operand that its kernel can keep what was there. It
+// may then overwrite an input before the step has committed.
+bool can_be_undone(const Op& op);
+
 // For a node of a partitioned program.
 std::optional<Fusible> fusible(const Op& op);
 

@@ -90,6 +90,7 @@ void add_pointwise(OpTable& table) {
                                 "native_dropout_backward"};
   table.add(untagged, pointwise);
   table.set({"full_like", "masked_fill", "floor_divide"}, &OpInfo::lifted, {"fill_value", "value", "other"});
+  table.set({"zeros_like", "ones_like", "full_like"}, &OpInfo::reads_only_types, true);
   table.set({"native_dropout_backward"}, &OpInfo::lifted, {"scale"});
   table.set({"_assert_async"}, &OpInfo::index_bounds, must_be_true);
 

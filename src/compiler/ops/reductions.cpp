@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "compiler/ops/families.h"
+#include "ir/ops.h"
 
 namespace plait::rules {
 namespace {
@@ -28,9 +29,7 @@ Rule reducing(const Op& op, Split split, Reduction reduction = Reduction::sum) {
     if (std::ranges::count(dims, d) > 0) {
       rule.tie({input[d]}, split);
     } else {
-      std::vector<Site> sites = sites_at(op.results(), keeps_dims ? d : kept++);
-      sites.push_back(input[d]);
-      rule.tie(sites);
+      rule.tie(sites_at(op.results(), keeps_dims ? d : kept++) + sites_at(op.operands(), d));
     }
   }
   return rule;
@@ -62,14 +61,11 @@ std::vector<Expr> extremum_with_index(const Op& op, Builder& builder) {
   Expr x = builder.operand("self");
   if (!op.has("dim")) x = x.reshape({product(x.shape())});
   const int64_t dim = op.has("dim") ? reduced_dims(op)[0] : 0;
-  const int64_t length = x.shape()[dim];
-  const Expr best = x.reduce(op.family().ends_with("max") ? "amax" : "amin", {dim});
-  const Expr hit =
-      x.zip("eq.Tensor", best, DType::boolean).zip("logical_or", x.zip("ne.Tensor", x, DType::boolean));
-  Shape line(x.shape().size(), 1);
-  line[dim] = length;
-  const Expr from_end = builder.arange(length).reshape(line).zip("rsub.Scalar", length);
-  const Expr index = (hit.to(DType::int64) * from_end).reduce("amax", {dim}).zip("rsub.Scalar", length);
+  const bool greatest = op.family().ends_with("max");
+  const Expr best = x.reduce(greatest ? "amax" : "amin", {dim});
+  const Expr index =
+      builder.call(ops::kFirstExtreme, {{"self", x}, {"dim", dim}, {"best", best}, {"greatest", greatest}},
+                   {{best.shape(), DType::int64}})[0];
   return op.family().starts_with("arg") ? std::vector{index} : std::vector{best, index};
 }
 
@@ -83,18 +79,20 @@ std::vector<Expr> mean(const Op& op, Builder& builder) { return {summand(op, bui
 
 std::vector<Expr> variance(const Op& op, Builder& builder) {
   const Shape dims = reduced_dims(op);
-  const Expr x = builder.wide("self");
-  const Expr average = x.mean(dims);
-  const Expr centred = x - average;
+  const Expr x = builder.operand("self");
+  const auto [average, squares] = x.moments(dims);
   const auto count = static_cast<double>(product(permuted(x.shape(), dims)));
-  const Expr result = (centred * centred).sum(dims) / std::max(0.0, count - op.number("correction", 1));
-  return {op.family().starts_with("std") ? result.map("sqrt") : result, average};
+  const Expr result = squares / std::max(0.0, count - op.number("correction", 1));
+  // An infinity turns ATen's running mean into a NaN, as it does the variance.
+  return {op.family().starts_with("std") ? result.map("sqrt") : result, average + squares * 0.0};
 }
 
 std::vector<Expr> norm(const Op& op, Builder& builder) {
   const Shape dims = reduced_dims(op);
   const Expr x = summand(op, builder);
   const double order = op.number(op.family() == "norm" ? "p" : "ord", 2);
+  // ATen takes no power of a single element, which could overflow.
+  if (order != 0 && product(permuted(x.shape(), dims)) == 1) return {x.map("abs").sum(dims)};
   if (order == 2) return {(x * x).sum(dims).map("sqrt")};
   if (std::isinf(order)) return {x.map("abs").reduce(order > 0 ? "amax" : "amin", dims)};
   if (order == 0) return {x.to(DType::boolean).to(x.type().dtype).sum(dims)};
@@ -138,7 +136,11 @@ std::optional<Fusible> of_rows(const Op& op) {
 std::optional<Fusible> of_any_extent(const Op& op) {
   const Extent extent = extent_of(op);
   const bool over_rows = (extent == Extent::columns || extent == Extent::all) && keeps_its_digits(op);
-  return over_rows ? Fusible{Fusible::Role::sums_rows, 0} : of_rows(op);
+  std::optional<Fusible> about = over_rows ? Fusible{Fusible::Role::sums_rows, 0} : of_rows(op);
+  // ATen's kernel would first copy the operand into the result's dtype.
+  const DType given = op.slot(0).type.dtype;
+  if (about) about->even_alone = is_floating(given) && given != op.result().type.dtype;
+  return about;
 }
 
 Element reduce_row(BodyWriter& w, ScalarOp code) { return w.with_width({}, code, w.widened(w.argument("self"))); }
@@ -161,10 +163,10 @@ bool is_plain_norm(const Op& op) {
 
 void add_reductions(OpTable& table) {
   table.add({"sum"}, sum);
-  table.add({"nansum", "count_nonzero"}, reduces(Split::free));
+  table.add({"nansum", "count_nonzero", ops::kMoment}, reduces(Split::free));
   table.add({"prod"}, reduces(Split::free, Reduction::product));
   table.add({"amax", "any", "_is_any_true"}, reduces(Split::free, Reduction::max));
-  table.add({"amin", "all", "_is_all_true"}, reduces(Split::free, Reduction::min));
+  table.add({"amin", "all", "_is_all_true", ops::kFirstExtreme}, reduces(Split::free, Reduction::min));
   table.add({"max"}, extremum(Reduction::max), extremum_with_index);
   table.add({"min"}, extremum(Reduction::min), extremum_with_index);
   table.add({"argmax", "argmin"}, reduces(Split::by_decomposing), extremum_with_index);

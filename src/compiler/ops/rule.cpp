@@ -23,6 +23,12 @@ void Rule::tie_broadcast(std::vector<Site> sites, Split split) {
   tie(sites, split);
 }
 
+void Rule::tie_indexed(const std::vector<Site>& sites) {
+  const size_t before = factors.size();
+  tie(sites, Split::by_offset);
+  if (factors.size() > before) factors.back().is_indexed = true;
+}
+
 int Rule::tie_part(const std::vector<Site>& sites, int64_t size, Split split) {
   const auto factor = static_cast<int>(factors.size());
   factors.push_back({size, size == 0 ? Split::never : split});

@@ -29,6 +29,9 @@ enum class Split : uint8_t {
 struct Factor {
   int64_t size;
   Split split;
+  // Indices pick from it. A result that lacks it has each element from one device, and -0 from the others, so that
+  // partial sum is exact in any dtype.
+  bool is_indexed = false;
 };
 
 // The factors of one dimension, major first.
@@ -51,6 +54,9 @@ struct Rule {
   bool linear = false;
   // The op checks its data, such as indices.
   bool may_fail = false;
+  // For a lookup and its gradient: the slots of the table, and of the rows that are picked from it.
+  int table = -1;
+  int rows = -1;
   // For `Split::by_lowering`: appends what stands for the node to a partitioned program.
   void (*lower)(Graph& program, const Node& node) = nullptr;
 
@@ -61,6 +67,8 @@ struct Rule {
   void tie(const std::vector<Site>& sites, Split split = Split::free);
   // The same, leaving out sites of size 1 that are broadcast.
   void tie_broadcast(std::vector<Site> sites, Split split = Split::free);
+  // The same for a dimension that indices pick from, which splits by offset.
+  void tie_indexed(const std::vector<Site>& sites);
   // Appends a factor of this size to each site. The factors of a site must end up making its size.
   int tie_part(const std::vector<Site>& sites, int64_t size, Split split = Split::free);
   // The argument holds the sizes of these sites.

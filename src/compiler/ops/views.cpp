@@ -1,6 +1,9 @@
 #include <algorithm>
 
+#include "base/message.h"
+#include "compiler/ops/builder.h"
 #include "compiler/ops/families.h"
+#include "compiler/ops/lookup.h"
 #include "ir/ops.h"
 
 namespace plait::rules {
@@ -65,14 +68,67 @@ std::optional<Rule> permute(const Op& op) {
   return rule;
 }
 
-// Only the dimensions that keep their size can be split.
+Shape shrinking_dims(const Slot& whole, const Slot& part) {
+  Shape dims = iota(whole.rank());
+  std::erase_if(dims, [&](int64_t d) { return whole[d].size == part[d].size; });
+  return dims;
+}
+
+// A thin slice of a large tensor is a lookup, so only its elements move. Any other gathers the dimension it cuts.
+bool is_thin(const Slot& whole, const Slot& part, int64_t dim) {
+  return 8 * part[dim].size <= whole[dim].size && whole.type.bytes() >= 1 << 18 && can_be_picked(whole.type.dtype);
+}
+
 std::optional<Rule> slice(const Op& op) {
   Rule rule = along(op, {});
   rule.linear = true;
+  for (const int64_t d : shrinking_dims(op.slot(0), op.result())) {
+    if (is_thin(op.slot(0), op.result(), d)) rule.tie({op.slot(0)[d]}, Split::by_decomposing);
+  }
   return rule;
 }
 
-std::optional<Rule> update_slice(const Op& op) { return along(op, {}); }
+// Those of the `place`-th dimension that shrinks.
+Expr sliced_indices(const Op& op, Builder& builder, const Slot& part, int64_t dim, int64_t place) {
+  return builder.arange(part[dim].size, op.attribute(concat("start", place)), op.integers("steps")[dim]);
+}
+
+std::vector<Expr> slice_by_index(const Op& op, Builder& builder) {
+  const Shape dims = shrinking_dims(op.slot(0), op.result());
+  Shape places = iota(dims.size());
+  std::ranges::stable_partition(places, [&](int64_t i) { return is_thin(op.slot(0), op.result(), dims[i]); });
+  Expr x = builder.operand("self");
+  for (const int64_t place : places) {
+    const Expr index = sliced_indices(op, builder, op.result(), dims[place], place);
+    TensorType type = x.type();
+    type.shape[dims[place]] = index.shape()[0];
+    x = builder.call("aten::index_select", {{"self", x}, {"dim", dims[place]}, {"index", index}}, {type})[0];
+    builder.amend([](Call& call) { call.in_bounds = true; });
+  }
+  return {x};
+}
+
+std::optional<Rule> update_slice(const Op& op) {
+  Rule rule = along(op, {});
+  const Shape dims = shrinking_dims(op.slot(0), op.slot(1));
+  if (dims.size() == 1 && is_thin(op.slot(0), op.slot(1), dims[0]))
+    rule.tie(sites_at({op.slot(0), op.result()}, dims[0]), Split::by_decomposing);
+  return rule;
+}
+
+std::vector<Expr> update_by_index(const Op& op, Builder& builder) {
+  const int64_t dim = shrinking_dims(op.slot(0), op.slot(1))[0];
+  const Builder::Arguments arguments{{"self", builder.operand("self")},
+                                     {"dim", dim},
+                                     {"index", sliced_indices(op, builder, op.slot(1), dim, 0)},
+                                     {"source", builder.operand("update")}};
+  std::vector<Expr> results = builder.call("aten::index_copy_", arguments, {op.result().type});
+  builder.amend([](Call& call) {
+    call.in_bounds = true;
+    call.arguments[0].written_result = 0;
+  });
+  return results;
+}
 
 std::optional<Rule> strided(const Op& op) {
   Rule rule(op);
@@ -164,8 +220,11 @@ void add_views(OpTable& table) {
   table.add({ops::kReshape}, reshape);
   table.add({ops::kPermute}, permute);
   table.add({ops::kExpand}, pointwise);
-  table.add({ops::kSlice}, slice);
-  table.add({ops::kUpdateSlice, ops::kBitcast}, update_slice);
+  table.add({ops::kSlice}, slice, slice_by_index);
+  table.add({ops::kUpdateSlice}, update_slice, update_by_index);
+  table.set({ops::kUpdateSlice}, &OpInfo::writes_few,
+            [](const Op& op) { return 2 * op.slot(1).type.bytes() <= op.slot(0).type.bytes(); });
+  table.add({ops::kBitcast}, [](const Op& op) { return std::optional(along(op, {})); });
   table.add({ops::kStrided, ops::kUpdateStrided}, strided);
   table.add({"unfold_backward"}, unfold_backward);
   table.add({"cat"}, cat);

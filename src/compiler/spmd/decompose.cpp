@@ -10,7 +10,7 @@ namespace plait {
 std::optional<Graph> decompose(const Graph& graph, const ShardingAssignment& assignment) {
   const auto needs_it = [](const OpSharding& chosen) { return chosen.splits(Split::by_decomposing); };
   if (std::ranges::none_of(assignment.ops, needs_it)) return std::nullopt;
-  Graph out{graph.values, {}, graph.inputs, graph.outputs};
+  Graph out = graph.without_nodes();
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
     const Node& node = graph.nodes[n];
     if (!needs_it(assignment.ops[n])) {

@@ -5,6 +5,7 @@
 #include "compiler/ops/op.h"
 #include "compiler/spmd/reshard.h"
 #include "compiler/spmd/stages.h"
+#include "compiler/spmd/widen.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -31,6 +32,7 @@ class Partitioner {
   }
 
   Graph run() {
+    out_.rounds_partials = graph_.rounds_partials;
     for (const ValueId input : graph_.inputs) {
       out_.inputs.push_back(define(input, input_sharding(input)));
       out_.values.back().annotated_at = graph_.values[input].annotated_at;
@@ -54,6 +56,8 @@ class Partitioner {
   // The copy that lives as long as the value does.
   ValueId home(ValueId value) const { return copies_[value].front().id; }
   const Sharding& sharding(ValueId id) const { return out_.values[id].sharding; }
+
+  DType& dtype(ValueId id) { return out_.values[id].type.dtype; }
 
   ValueId add_value(ValueId like, Sharding sharding) {
     const Value& value = graph_.values[like];
@@ -91,6 +95,7 @@ class Partitioner {
     const Node& node = graph_.nodes[at_];
     for (ReshardStep& step : plan_reshard(graph_.type(value).shape, sharding(source), to)) {
       const ValueId result = add_value(value, std::move(step.to));
+      if (!sharding(result).partial.empty()) dtype(result) = dtype(source);
       out_.nodes.push_back(node_for(node, reshard_call(std::move(step.collective)), {source}, {result}));
       source = result;
     }
@@ -156,12 +161,53 @@ class Partitioner {
            graph_.type(graph_.nodes[user].results[0]).bytes() <= graph_.type(value).bytes();
   }
 
+  // Whether the current node may work on the parts of a partial sum. It must not round them, nor go on with a sum
+  // that would have overflowed in float16.
+  bool keeps_accuracy(ValueId operand) const {
+    const DType declared = graph_.type(operand).dtype;
+    return graph_.rounds_partials || is_view(graph_.nodes[at_]) ||
+           (out_.type(home(operand)).dtype == accumulation_type(declared) && declared != DType::float16);
+  }
+
+  // Whether the devices each add up or multiply a part of that result of the current node.
+  bool accumulates(int result) const {
+    const OpSharding& chosen = assignment_.ops[at_];
+    const Node& node = graph_.nodes[at_];
+    const Sharding& made = sharding(home(node.results[result]));
+    if (!chosen.rule || made.partial.empty() || made.reduction > Reduction::product) return false;
+    return std::ranges::any_of(iota(chosen.tilings.size()), [&](int64_t factor) {
+      const bool is_selection = chosen.rule->factors[factor].is_indexed;
+      return !chosen.tilings[factor].empty() && !is_selection &&
+             !chosen.rule->has_factor(static_cast<int>(node.operands.size()) + result, static_cast<int>(factor));
+    });
+  }
+
+  // Gives the results that are partial their dtypes, and appends what stands for the node.
+  void append(Node node, bool is_carried) {
+    std::optional<DType> narrow;
+    for (int r = 0; r < std::ssize(node.results); ++r) {
+      const DType declared = dtype(node.results[r]);
+      const DType held = is_carried       ? dtype(node.operands[0])
+                         : accumulates(r) ? graph_.partial_type(declared)
+                                          : declared;
+      if (held != declared) narrow = declared;
+      dtype(node.results[r]) = held;
+    }
+    const OpSharding& chosen = assignment_.ops[at_];
+    if (chosen.splits(Split::by_lowering)) return chosen.rule->lower(out_, node);
+    if (narrow && !is_carried) return append_widened(out_, std::move(node), *narrow);
+    if (narrow) node.call = with_dtype(node.call, dtype(node.results[0]));
+    out_.nodes.push_back(std::move(node));
+  }
+
   // If all the current node's operands have one partial sum, and it can pass through: the shardings of the results.
   std::optional<std::vector<Sharding>> carried_sum() const {
     const Node& node = graph_.nodes[at_];
     const OpSharding& chosen = assignment_.ops[at_];
     if (node.operands.empty() || sharding(home(node.operands[0])).partial.empty()) return std::nullopt;
     const Axes& partial = sharding(home(node.operands[0])).partial;
+    if (!std::ranges::all_of(node.operands, [&](ValueId operand) { return keeps_accuracy(operand); }))
+      return std::nullopt;
     OpSharding unscattered{chosen.rule, {}, {}};
     for (const Tiling& tiling : chosen.tilings) unscattered.tilings.push_back(without(tiling, partial));
     for (size_t i = 0; i < node.operands.size(); ++i) {
@@ -237,7 +283,7 @@ class Partitioner {
           define(source.results[r], carried ? (*carried)[r] : assignment_.result_sharding(graph_, at_, r)));
       producers_[source.results[r]] = &source;
     }
-    chosen.splits(Split::by_lowering) ? chosen.rule->lower(out_, node) : out_.nodes.push_back(std::move(node));
+    append(std::move(node), carried.has_value());
     // A reduction that cannot wait is done at once, so that an unreduced gradient does not outlive its layer.
     for (const ValueId result : source.results) {
       const bool used = is_output_[result] || !users_[result].empty();

@@ -8,6 +8,7 @@ namespace plait {
 
 // Afterwards every value has a sharding, each operand has the one that its node needs, no output is partial, and no
 // constraint node is left. If the graph has stages, each constraint leaves a plait::to_stage for `place_on_stages`.
+// A partial sum or product of a 16-bit op is float32, and the reshard that reduces it rounds it.
 // Inputs and outputs keep their order. Each output's constraint is what a later graph should be told about it.
 Graph partition(const Graph& graph, const ShardingAssignment& assignment);
 

@@ -39,6 +39,7 @@ class Propagator {
         for (const Sharding& sharding : out_.values) out_.data_axes.push_back(sharding.tiled_axes());
       }
     }
+    keep_tables_in_place();
     keep_constants_whole();
     return std::move(out_);
   }
@@ -79,13 +80,17 @@ class Propagator {
     });
   }
 
-  // Nodes that share a call have the same types, and so the same rule.
+  // The layers of a model repeat their calls, on the same types.
   std::shared_ptr<const Rule> rule_of(const Node& node) {
-    const auto [entry, added] = rules_.try_emplace(node.call.get());
-    if (added) {
-      if (auto rule = rule_for(Op(graph_, node))) entry->second = std::make_shared<Rule>(*rule);
+    const auto type = [&](ValueId id) -> const TensorType& { return graph_.type(id); };
+    auto& [first, known] = rules_[node.call.get()];
+    if (first == nullptr || !std::ranges::equal(node.operands, first->operands, {}, type, type) ||
+        !std::ranges::equal(node.results, first->results, {}, type, type)) {
+      const std::optional<Rule> rule = rule_for(Op(graph_, node));
+      known = rule ? std::make_shared<Rule>(*rule) : nullptr;
+      first = &node;
     }
-    return entry->second;
+    return known;
   }
 
   bool is_closed(ValueId id) const {
@@ -142,12 +147,7 @@ class Propagator {
     for (const int slot : slot_orders_[n]) {
       const Sharding& sharding = out_.values[value_in(node, slot)];
       if (!sharding.is_tiled() || (full_only && !has_every_factor(rule, slot))) continue;
-      for (size_t d = 0; d < sharding.dims.size(); ++d) {
-        const DimFactors& factors = rule.dims[slot][d];
-        if (sharding.dims[d].empty() || factors.empty()) continue;
-        const std::vector<Tiling> wanted = rule.factor_tilings(factors, sharding.dims[d]);
-        for (size_t i = 0; i < factors.size(); ++i) changed |= extend_factor(chosen, factors[i], wanted[i]);
-      }
+      changed |= extend_op(chosen, slot, sharding);
     }
     if (!changed) return;
     for (int slot = 0; slot < std::ssize(rule.dims); ++slot) {
@@ -185,6 +185,17 @@ class Propagator {
     return true;
   }
 
+  static bool extend_op(OpSharding& chosen, int slot, const Sharding& sharding) {
+    bool changed = false;
+    for (size_t d = 0; d < sharding.dims.size(); ++d) {
+      const DimFactors& factors = chosen.rule->dims[slot][d];
+      if (sharding.dims[d].empty() || factors.empty()) continue;
+      const std::vector<Tiling> wanted = chosen.rule->factor_tilings(factors, sharding.dims[d]);
+      for (size_t i = 0; i < factors.size(); ++i) changed |= extend_factor(chosen, factors[i], wanted[i]);
+    }
+    return changed;
+  }
+
   bool extend_value(ValueId id, const Sharding& wanted) {
     Sharding& sharding = out_.values[id];
     bool changed = false;
@@ -197,6 +208,23 @@ class Propagator {
       }
     }
     return changed;
+  }
+
+  // A large table goes before the batch if few of its rows are looked up, so that ids and rows move instead.
+  void keep_tables_in_place() {
+    for (size_t n = 0; n < graph_.nodes.size(); ++n) {
+      OpSharding& chosen = out_.ops[n];
+      if (!chosen.rule || chosen.rule->table < 0) continue;
+      const ValueId table = value_in(graph_.nodes[n], chosen.rule->table);
+      const int64_t bytes = graph_.type(table).bytes();
+      if (bytes < 1 << 20 || 4 * graph_.type(value_in(graph_.nodes[n], chosen.rule->rows)).bytes() > bytes)
+        continue;
+      OpSharding again{chosen.rule, std::vector<Tiling>(chosen.tilings.size()), {}};
+      extend_op(again, chosen.rule->table, out_.values[table]);
+      for (int factor = 0; factor < std::ssize(chosen.tilings); ++factor)
+        extend_factor(again, factor, chosen.tilings[factor]);
+      chosen = std::move(again);
+    }
   }
 
   // Where a constant's users disagree, making it whole on every device is cheaper than gathering it.
@@ -236,7 +264,7 @@ class Propagator {
   std::vector<bool> constant_;
   std::vector<bool> dirty_;
   std::vector<std::vector<int>> slot_orders_;
-  std::unordered_map<const Call*, std::shared_ptr<const Rule>> rules_;
+  std::unordered_map<const Call*, std::pair<const Node*, std::shared_ptr<const Rule>>> rules_;
 };
 
 }  // namespace

@@ -18,7 +18,8 @@ void merge_views(Graph& graph) {
     for (ValueId& operand : node.operands) operand = replacement[operand];
     if (!node.is(ops::kReshape) && !node.is(ops::kPermute)) continue;
     const ValueId result = node.results[0];
-    replacement[result] = seen.try_emplace({node.call.get(), node.operands[0]}, result).first->second;
+    const ValueId twin = seen.try_emplace({node.call.get(), node.operands[0]}, result).first->second;
+    if (graph.type(twin) == graph.type(result)) replacement[result] = twin;
   }
   for (ValueId& output : graph.outputs) output = replacement[output];
 }

@@ -33,8 +33,8 @@ class StagePlacer {
   Graph run() {
     for (const Node& node : program_.nodes) follow_operands(node);
     follow_users();
-    out_.values = program_.values;
-    out_.inputs = program_.inputs;
+    out_ = program_.without_nodes();
+    out_.outputs.clear();
     for (ValueId id = 0; id < std::ssize(stages_); ++id) {
       out_.values[id].sharding.stage = stages_[id];
       copies_.push_back({id});

@@ -13,8 +13,13 @@ namespace {
 constexpr Tag kAgreement{Channel::agreement};
 constexpr const char* kActivity = "waiting to start a step. Every process must run the same steps";
 
-// A summary is these, and then one bit for each kept value.
-enum Field : uint8_t { kOps, kData, kBits };
+// A summary is these, and then bits that say whether the process still needs each kept value and each input.
+enum Field : uint8_t { kOps, kData, kSettings, kBits };
+
+bool any_has_bit(const std::vector<Key>& summaries, size_t bit) {
+  return std::ranges::any_of(summaries,
+                             [&](const Key& summary) { return (summary[kBits + bit / 64] >> bit % 64 & 1) != 0; });
+}
 
 bool all_agree(const std::vector<Key>& summaries, Field field) {
   return std::ranges::all_of(summaries, [&](const Key& summary) { return summary[field] == summaries[0][field]; });
@@ -55,21 +60,27 @@ Agreement::Agreement(Peers& peers, Runtime& runtime) : peers_(peers), runtime_(r
   std::thread([this] { serve(); }).detach();
 }
 
-Key Agreement::summary(const Flush& flush) const {
+Key Agreement::summary(const Flush& flush, uint64_t settings) const {
   uint64_t data = 0;
   for (const Entry* entry : flush.running()) data = mix(data, entry->fingerprint);
-  Key summary{static_cast<int64_t>(hash_of(flush.key())), static_cast<int64_t>(data)};
-  summary.resize(kBits + kept_.size() / 64 + 1);
-  for (size_t i = 0; i < kept_.size(); ++i) {
-    const LazyPtr value = kept_[i].value.lock();
-    if (value && value->buffer == kept_[i].buffer && flush.outlives(*value))
-      summary[kBits + i / 64] |= int64_t{1} << i % 64;
+  Key summary{static_cast<int64_t>(hash_of(flush.key())), static_cast<int64_t>(data),
+              static_cast<int64_t>(settings)};
+  summary.resize(kBits + (kept_.size() + flush.donated().size()) / 64 + 1);
+  size_t bit = 0;
+  const auto add = [&](bool is_needed) {
+    if (is_needed) summary[kBits + bit / 64] |= int64_t{1} << bit % 64;
+    ++bit;
+  };
+  for (const Kept& kept : kept_) {
+    const LazyPtr value = kept.value.lock();
+    add(value && value->buffer == kept.buffer && flush.outlives(*value));
   }
+  for (const bool donated : flush.donated()) add(!donated);
   return summary;
 }
 
-void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target) {
-  std::vector<Key> summaries = peers_.share(kAgreement, summary(*flush), kActivity);
+void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t settings) {
+  std::vector<Key> summaries = peers_.share(kAgreement, summary(*flush, settings), kActivity);
   if (!all_agree(summaries, kOps)) {
     // Perhaps they only hold different tensors.
     Key own;
@@ -78,18 +89,21 @@ void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* t
     for (const Key& theirs : peers_.share(kAgreement, own, kActivity)) wanted.insert(theirs.begin(), theirs.end());
     trace.merge(flush->take_back());
     flush = std::make_unique<Flush>(trace, target, Flush::Extent::shared, wanted);
-    summaries = peers_.share(kAgreement, summary(*flush), kActivity);
+    summaries = peers_.share(kAgreement, summary(*flush, settings), kActivity);
   }
+  TORCH_CHECK_WITH(
+      DistError, all_agree(summaries, kSettings),
+      "plait: the processes have different settings. Give each the same arguments to use_spmd, and with "
+      "auto=True the same global mesh.");
   const bool same_ops = all_agree(summaries, kOps);
   TORCH_CHECK_WITH(DistError, same_ops && all_agree(summaries, kData), explain_difference(*flush, same_ops));
   check_replicas(*flush);
 
-  size_t i = 0;
-  std::erase_if(kept_, [&](const Kept& /*kept*/) {
-    const size_t bit = i++;
-    return std::ranges::none_of(
-        summaries, [&](const Key& summary) { return (summary[kBits + bit / 64] >> bit % 64 & 1) != 0; });
-  });
+  for (size_t i = 0; i < flush->donated().size(); ++i) {
+    if (any_has_bit(summaries, kept_.size() + i)) flush->withhold(i);
+  }
+  size_t bit = 0;
+  std::erase_if(kept_, [&](const Kept& /*kept*/) { return !any_has_bit(summaries, bit++); });
 }
 
 std::string Agreement::explain_difference(const Flush& flush, bool same_ops) {
@@ -195,7 +209,10 @@ at::Tensor Agreement::fetch(const Buffer& buffer, int64_t device) {
   TORCH_CHECK_WITH(
       DistError, text_of(peers_.take(owner, reply, "reading a split tensor")) == "here", "plait: rank ", owner,
       " no longer has its shard of this tensor. Keep the tensor in every process until it has been read.");
-  return peers_.take(owner, reply, "reading a split tensor");
+  at::Tensor shard = peers_.take(owner, reply, "reading a split tensor");
+  check_arrival(shard, local_shape(buffer.constraint->sharding, buffer.type.shape, device), buffer.type.dtype,
+                owner);
+  return shard;
 }
 
 void Agreement::serve() {

@@ -20,7 +20,8 @@ class Agreement {
 
   // Every process calls this with its own flush, which may come back with more outputs. Throws in all of them if
   // they differ, naming the ranks and the line.
-  void agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target);
+  // Afterwards they also count the same inputs as donated, so that with equal `settings` all compile one program.
+  void agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t settings);
   // After that, takes back the donation of the inputs that another process still holds.
   void restrict_donation(std::vector<Input>& inputs) const;
   // After the launch, with its inputs and outputs.
@@ -35,7 +36,7 @@ class Agreement {
     BufferPtr buffer;
   };
 
-  Key summary(const Flush& flush) const;
+  Key summary(const Flush& flush, uint64_t settings) const;
   std::string explain_difference(const Flush& flush, bool same_ops);
   void check_replicas(const Flush& flush);
   void serve();

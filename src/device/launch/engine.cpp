@@ -17,20 +17,6 @@ constexpr const char* kCannotRun = "plait: a value is needed here, but the ops a
 // Never destroyed: tensors, and autograd's threads, outlive static destructors.
 std::atomic<Engine*> engine{nullptr};
 
-std::exception_ptr too_late_to_undo(const std::exception_ptr& cause) {
-  const char* note =
-      "It came after the step had begun to overwrite its inputs, so the tensors that the step "
-      "wrote, such as weights, have no value any more. Load them again.";
-  try {
-    std::rethrow_exception(cause);
-  } catch (c10::Error& error) {
-    error.add_context(note);
-    return cause;
-  } catch (const std::exception& error) {
-    return std::make_exception_ptr(std::runtime_error(concat(error.what(), "\n", note)));
-  }
-}
-
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Backend> backend, int64_t devices, Peers* peers)
@@ -56,6 +42,10 @@ Engine& Engine::get() {
 
 void Engine::sync() {
   TORCH_CHECK(diverted_ == nullptr, kCannotRun);
+  if (std::unique_lock lock = lock_and_raise(); !trace_.entries.empty()) {
+    lock.unlock();
+    runtime_.wait_until_ready(poll());
+  }
   const auto pairs = parameters_with_gradients();
   Recorder recorder;
   raise_if_failed();
@@ -77,9 +67,8 @@ void Engine::sync() {
 }
 
 void Engine::wait() {
-  const std::scoped_lock lock(mutex_);
-  runtime_.wait_for_all();
-  raise_if_failed();
+  runtime_.wait_for_all(poll());
+  lock_and_raise();
 }
 
 // Only a full flush lets go of what was overwritten, so a loop must not go on with partial ones for ever.
@@ -94,8 +83,7 @@ bool Engine::runs_only_ancestors(const Lazy& value, const Cell& cell) {
 
 std::optional<bool> Engine::decide_on_host(const at::Tensor& tensor) {
   if (diverted_ != nullptr || tensor.scalar_type() != at::kBool) return std::nullopt;
-  const std::scoped_lock lock(mutex_);
-  raise_if_failed();
+  const std::unique_lock lock = lock_and_raise();
   const LazyPtr value = cell_of(tensor).content().value;
   if (!value || !value->is_pending() || value->type->dtype != DType::boolean || value->type->bytes() != 1)
     return std::nullopt;
@@ -108,33 +96,42 @@ std::optional<bool> Engine::decide_on_host(const at::Tensor& tensor) {
 void Engine::materialize(const at::Tensor& tensor) {
   TORCH_CHECK(diverted_ == nullptr, kCannotRun);
   const Location line = locate();
-  std::unique_lock lock(mutex_);
-  raise_if_failed();
-  const LazyPtr& value = cell_of(tensor).content().value;
-  while (value && value->is_pending()) {
+  while (true) {
+    std::unique_lock lock = lock_and_raise();
+    const LazyPtr value = cell_of(tensor).content().value;
+    if (!value) return;
+    if (const uint64_t execution = value->buffer ? value->buffer->execution : 0;
+        !runtime_.has_finished(execution)) {
+      lock.unlock();
+      runtime_.wait_for(execution, poll());
+      continue;
+    }
+    // A step that another thread's failure drops is pending again.
+    raise_if_failed();
+    if (const std::exception_ptr error = value->buffer ? value->buffer->error : value->error) raise(error);
+    if (!value->is_pending()) return;
+
     TORCH_CHECK(!dry_run_ || !value->from_parameter, "plait.explain runs nothing, but ",
                 to_string(with_backward_line(line)),
                 " reads a value that depends on the parameters. Leave that read out of the function, and return "
                 "the tensor instead.");
-    if (dry_run_ || runs_only_ancestors(*value, cell_of(tensor))) {
+    if (!runtime_.is_ready()) {
+      lock.unlock();
+      runtime_.wait_until_ready(poll());
+    } else if (dry_run_ || runs_only_ancestors(*value, cell_of(tensor))) {
       launch(value.get());
       PLAIT_ASSERT(!value->is_pending());
     } else {
       lock.unlock();
       sync();
-      lock.lock();
     }
   }
-  if (!value) return;
-  if (value->buffer) runtime_.wait_for(value->buffer->execution);
-  raise_if_failed();
-  value->rethrow_if_failed();
 }
 
 void Engine::launch(const Lazy* target) {
   while (peers_ != nullptr && Flush::is_shared(trace_, target)) {
     // Every process then knows of the same failures.
-    runtime_.wait_for_commits();
+    runtime_.wait_until_ready();
     raise_if_failed();
     launch(target, Flush::Extent::shared);
     if (target != nullptr) return;
@@ -148,7 +145,7 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
   auto flush = std::make_unique<Flush>(trace_, target, extent);
   std::unique_ptr<Execution> execution;
   try {
-    if (shared) agreement_->agree(flush, trace_, target);
+    if (shared) agreement_->agree(flush, trace_, target, programs_.settings());
     if (flush->empty()) return;
     if (dry_run_) dry_run_->add(*flush, programs_.graph_of(*flush, by_all), /*runs=*/true);
     std::vector<Input> inputs = flush->inputs();
@@ -164,8 +161,8 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
     const auto first = std::ranges::find_if(flush->running(), uses_weights);
     const uint64_t serial = (first != flush->running().end() ? *first : flush->running().front())->serial;
     trace_.merge(flush->take_back());
-    trace_.fail_from(serial, std::current_exception());
-    throw;
+    fail_from(serial, std::current_exception());
+    raise(std::current_exception());
   } catch (...) {
     // The graph fails as a whole, or every later step would meet it again.
     const uint64_t first = flush->empty() ? serial_ + 1 : flush->running().front()->serial;
@@ -173,8 +170,8 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
       for (const LazyPtr& result : entry->results) result->error = std::current_exception();
     }
     trace_.merge(flush->take_back());
-    trace_.fail_from(first, std::current_exception());
-    throw;
+    fail_from(first, std::current_exception());
+    raise(std::current_exception());
   }
   execution->profile = profile_;
   execution->locations.reserve(flush->running().size());
@@ -186,26 +183,6 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
   execution->undo = std::move(flush);
   runtime_.launch(std::move(execution));
   if (shared) agreement_->keep(touched);
-}
-
-void Engine::raise_if_failed() {
-  const std::vector<std::unique_ptr<Execution>> failed = runtime_.take_failed();
-  if (failed.empty()) return;
-  const Execution& first = *failed.front();
-  PLAIT_ASSERT(first.failure.has_value());
-  std::exception_ptr error = first.failure->error;
-  uint64_t serial = 0;
-  if (first.undo) {
-    serial = static_cast<Flush&>(*first.undo).running()[std::max(first.failure->origin, 0)]->serial;
-  } else {
-    error = too_late_to_undo(error);
-  }
-  for (auto execution = failed.rbegin(); execution != failed.rend(); ++execution) {
-    if ((*execution)->undo) trace_.merge(static_cast<Flush&>(*(*execution)->undo).take_back());
-    for (const BufferPtr& output : (*execution)->outputs()) output->error = (*execution)->undo ? nullptr : error;
-  }
-  trace_.fail_from(serial, error);
-  std::rethrow_exception(error);
 }
 
 void Engine::flush_if_due(c10::ArrayRef<c10::IValue> arguments) {
@@ -233,6 +210,12 @@ void Engine::choose_shardings(AutoSharding options) {
   const std::scoped_lock lock(mutex_);
   programs_.choose_shardings(std::move(options));
   chooses_shardings_ = true;
+}
+
+void Engine::round_partials(bool rounds) {
+  sync();
+  const std::scoped_lock lock(mutex_);
+  programs_.round_partials(rounds);
 }
 
 void Engine::begin_dry_run() {
@@ -264,16 +247,17 @@ SignaturePtr Engine::find_signature(const Key& key) {
   return known != nullptr ? *known : nullptr;
 }
 
-void Engine::count_gathered(const std::string& op) {
+void Engine::count_on_host(const std::string& op, bool gathers) {
   const std::scoped_lock lock(mutex_);
-  ++gathered_on_host_[op];
+  ++on_host_.host_ops[op];
+  if (gathers) ++on_host_.gathered_ops[op];
 }
 
 Report Engine::report() {
   wait();
   const std::scoped_lock lock(mutex_);
   Report now{runtime_.metrics(), programs_.compiles};
-  for (const auto& [op, count] : gathered_on_host_) now.counts.gathered_ops[op] += count;
+  now.counts.add(on_host_);
   return now;
 }
 
@@ -282,7 +266,7 @@ void Engine::reset_report() {
   const std::scoped_lock lock(mutex_);
   runtime_.reset_metrics();
   programs_.compiles = 0;
-  gathered_on_host_.clear();
+  on_host_ = {};
 }
 
 }  // namespace plait

@@ -31,21 +31,29 @@ class Engine {
   Peers* peers() const { return peers_; }
   Runtime& runtime() { return runtime_; }
 
-  // These take the mutex, and raise the error of a step that has failed.
-  // Launches all that is pending for the tensors that are alive.
+  // These take the mutex, and raise the error of an op that this thread called and that has failed. They wait for
+  // the devices without it, and `check_signals` can end that. Launches all that is pending for the tensors that are
+  // alive.
   void sync();
   // Waits for what has been launched.
   void wait();
+  // At the end of the process. It also raises other threads' errors, but stops the devices at once after an
+  // interrupt.
+  void finish(bool was_interrupted);
   // Waits until the tensor's storage is on the host or computed.
   void materialize(const at::Tensor& tensor);
   // The one bool in the tensor's storage, if that needs no device. See host_integers.h.
   std::optional<bool> decide_on_host(const at::Tensor& tensor);
+  // The serial of the last op, and for each failure that has stopped this thread, the serial at which it did.
+  std::pair<uint64_t, std::vector<uint64_t>> progress();
   Report report();
   void reset_report();
 
   // From now on, the runs go into `profile`, which may be null. Waits for those before, and gives their profile.
   std::shared_ptr<Profile> exchange_profile(std::shared_ptr<Profile> profile);
   void choose_shardings(AutoSharding options);
+  // See `Graph::rounds_partials`.
+  void round_partials(bool rounds);
 
   // Between these, a sync compiles and runs nothing, and only what depends on no parameter can be read.
   void begin_dry_run();
@@ -56,7 +64,7 @@ class Engine {
   // synced when the next one starts to use the new weights.
   void flush_if_due(c10::ArrayRef<c10::IValue> arguments);
   SignaturePtr find_signature(const Key& key);
-  void count_gathered(const std::string& op);
+  void count_on_host(const std::string& op, bool gathers);
 
   // While it lives, this thread's ops go to another trace, and whatever would run them throws.
   class Diversion {
@@ -74,6 +82,8 @@ class Engine {
   Location (*locate)() = [] { return Location::unknown; };
   // Runs a wait that may have been called with Python's GIL, which PyTorch's kernels on a GPU may need.
   void (*without_gil)(c10::function_ref<void()>) = [](c10::function_ref<void()> wait) { wait(); };
+  // Throws if the user has pressed Ctrl-C.
+  void (*check_signals)() = [] {};
   // Called before an error from a Meta kernel or a user's function is passed over. Ctrl-C must not be.
   bool (*dismiss)(const std::exception&) = [](const std::exception& /*error*/) { return true; };
 
@@ -85,12 +95,22 @@ class Engine {
 
   std::vector<std::pair<at::Tensor, at::Tensor>> parameters_with_gradients();
   void free_for_training(const at::Tensor& tensor);
+  // An interrupt stops the steps that can still be undone. Their ops are then pending again.
+  Runtime::Poll poll();
+  // Takes the mutex, and then does `raise_if_failed`.
+  std::unique_lock<std::mutex> lock_and_raise();
   // These need the mutex.
   Trace& current_trace() { return diverted_ != nullptr ? *diverted_ : trace_; }
   bool runs_only_ancestors(const Lazy& value, const Cell& cell);
   void launch(const Lazy* target);
   void launch(const Lazy* target, Flush::Extent extent);
+  // Undoes a step that has failed, and raises its error if it is this thread's.
   void raise_if_failed();
+  void undo_failed_steps();
+  // Fails the entry with that serial, and keeps the error for the threads that it stops.
+  void fail_from(uint64_t serial, const std::exception_ptr& error, std::map<Author, uint64_t> stopped = {});
+  void raise_own_error();
+  [[noreturn]] void raise(std::exception_ptr error);
 
   std::mutex mutex_;
   Peers* peers_;
@@ -113,7 +133,12 @@ class Engine {
   std::atomic<bool> too_long_{false};
   // The annotated parameters.
   std::vector<std::pair<WeakTensor, c10::weak_intrusive_ptr<Cell>>> parameters_;
-  std::map<std::string, int64_t> gathered_on_host_;
+  // The errors that have yet to be raised, by the thread that they belong to.
+  std::map<Author, std::exception_ptr> errors_;
+  std::map<Author, std::vector<uint64_t>> stops_;
+  // The last execution that had been launched at the last interrupt.
+  std::atomic<uint64_t> interrupted_at_{0};
+  Counts on_host_;
   std::shared_ptr<Profile> profile_;
   std::atomic<bool> chooses_shardings_{false};
   std::unique_ptr<DryRun> dry_run_;

@@ -43,9 +43,12 @@ void Engine::free_for_training(const at::Tensor& tensor) {
   const LazyPtr value = cell.content().value;
   if (dry_run_ || cell.has_trained.exchange(true) || cell.content().annotation) return;
   if (!value || value->per_device || (value->host.defined() && !value->constraint && cell.written_in == 0)) return;
-  if (value->is_pending()) launch(value.get());
-  runtime_.wait_for_all();
-  raise_if_failed();
+  // A step that another thread's failure drops is pending again.
+  do {
+    if (value->is_pending()) launch(value.get());
+    runtime_.wait_for_all();
+    raise_if_failed();
+  } while (value->is_pending());
   value->rethrow_if_failed();
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   cell.set_value(recorder.upload(value->host.defined() ? value->host : recorder.assemble(*value->buffer).clone()));

@@ -36,6 +36,8 @@ class Flush final : public Execution::Undo {
 
   // By input: whether nothing needs it afterwards.
   const std::vector<bool>& donated() const { return donated_; }
+  // Another process still needs that input.
+  void withhold(size_t input) { donated_[input] = false; }
   std::vector<Input> inputs() const;
   std::vector<c10::IValue> scalars() const;
   // From now on the outputs are on the devices.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "base/message.h"
 #include "compiler/compile.h"
 
@@ -37,10 +38,13 @@ std::string first_difference(const Graph& before, const Graph& now) {
 }  // namespace
 
 std::shared_ptr<const Executable> ProgramCache::get(const Flush& flush, bool by_all) {
-  // One process alone must not be given a program that was split for all.
-  Key alone;
-  if (automatic_ && !by_all) (alone = flush.key()).push_back(-1);
-  const Key& key = alone.empty() ? flush.key() : alone;
+  // One process alone must not be given a program that was split for all. What is donated decides what fits.
+  Key extended;
+  if (automatic_) {
+    (extended = flush.key()).push_back(by_all ? -2 : -1);
+    append_list(extended, flush.donated());
+  }
+  const Key& key = automatic_ ? extended : flush.key();
   if (const auto* known = programs_.find(key)) return *known;
   Graph graph = graph_of(flush, by_all);
   if (!warned_ && !graph.nodes.empty()) watch_for_recompiling(graph);
@@ -52,9 +56,11 @@ std::shared_ptr<const Executable> ProgramCache::get(const Flush& flush, bool by_
 }
 
 Graph ProgramCache::graph_of(const Flush& flush, bool by_all) const {
-  if (!automatic_ || !by_all) return flush.graph();
+  Graph graph = flush.graph();
+  graph.rounds_partials = rounds_partials_;
+  if (!automatic_ || !by_all) return graph;
   try {
-    return plait::choose_shardings(flush.graph(), flush.donated(), *automatic_);
+    return plait::choose_shardings(graph, flush.donated(), *automatic_);
   } catch (const std::invalid_argument& nothing_fits) {
     C10_THROW_ERROR(OutOfMemoryError, nothing_fits.what());
   }
@@ -63,6 +69,18 @@ Graph ProgramCache::graph_of(const Flush& flush, bool by_all) const {
 void ProgramCache::choose_shardings(AutoSharding options) {
   automatic_ = std::move(options);
   programs_ = decltype(programs_)(kCapacity);
+}
+
+void ProgramCache::round_partials(bool rounds) {
+  if (std::exchange(rounds_partials_, rounds) != rounds) programs_ = decltype(programs_)(kCapacity);
+}
+
+uint64_t ProgramCache::settings() const {
+  Key key{rounds_partials_ ? 1 : 0};
+  if (!automatic_) return hash_of(key);
+  key.insert(key.end(), {automatic_->cluster.memory_bytes, automatic_->cluster.devices_per_host});
+  for (const Axes& axis : automatic_->axes) append_key(key, axis);
+  return hash_of(key);
 }
 
 void ProgramCache::watch_for_recompiling(const Graph& graph) {

@@ -17,6 +17,9 @@ class ProgramCache {
   // The flush's graph, with any shardings that are chosen automatically.
   Graph graph_of(const Flush& flush, bool by_all = true) const;
   void choose_shardings(AutoSharding options);
+  void round_partials(bool rounds);
+  // A hash of all that decides a program, apart from its flush.
+  uint64_t settings() const;
 
   int64_t compiles = 0;
 
@@ -32,6 +35,7 @@ class ProgramCache {
   Topology topology_;
   const Backend& backend_;
   std::optional<AutoSharding> automatic_;
+  bool rounds_partials_ = false;
   // The cost of a program is its nodes, for every device and once more: some hundred megabytes in all.
   static constexpr size_t kCapacity = 600'000;
   Cache<std::shared_ptr<const Executable>> programs_{kCapacity};

@@ -13,6 +13,7 @@
 
 #include "base/cache.h"
 #include "device/record/integer_range.h"
+#include "device/record/variation.h"
 #include "runtime/buffer.h"
 
 namespace plait {
@@ -47,6 +48,10 @@ struct Lazy {
   bool parameter = false;
   bool from_parameter = false;
   bool per_device = false;
+  // For a per-device value: how its elements vary, and how the shards that it comes from do. The two differ for
+  // `zeros_like(shard)`. Random numbers for it follow the second.
+  Variation variation;
+  Variation shards;
   // It is made of parameters alone.
   bool of_weights = false;
   // With automatic sharding: data meets a weight in the op that makes it, so its step may be split.
@@ -112,6 +117,8 @@ class Cell final : public c10::intrusive_ptr_target {
   static inline std::atomic<uint64_t> next_number{0};
   const uint64_t number = next_number++;
   bool parameter = false;
+  // If it was made like another tensor: that one's `Lazy::shards`.
+  std::optional<Variation> made_like;
   // With automatic sharding: whether it has been part of a training step, which decided its sharding.
   std::atomic<bool> has_trained{false};
   // Whether a tensor is registered to have its gradient follow the annotation.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <span>
 
+#include "compiler/ops/op_info.h"
 #include "device/launch/host_integers.h"
 #include "device/record/backward_lines.h"
 #include "device/record/fingerprint.h"
@@ -47,7 +48,9 @@ Recorder::Recorder()
     : engine_(Engine::get()),
       location_(engine_.locate()),
       phase_(in_backward() ? Phase::backward : Phase::forward),
+      author_(current_author()),
       lock_(engine_.mutex_) {
+  engine_.raise_own_error();
   if (engine_.dry_run_) module_ = engine_.dry_run_->current_module(location_ != Location::unknown);
   location_ = with_backward_line(location_);
 }
@@ -66,6 +69,8 @@ void Recorder::count_upload(Lazy& value) {
 const Lazies& Recorder::append(SignaturePtr signature, Lazies operands, Scalars scalars) {
   bool from_parameter = false;
   bool per_device = false;
+  Variation variation;
+  Variation shards;
   bool has_weight = false;
   bool has_data = false;
   for (const LazyPtr& operand : operands) {
@@ -74,7 +79,11 @@ const Lazies& Recorder::append(SignaturePtr signature, Lazies operands, Scalars 
     has_data |= !is_weight && operand->type->rank() > 0;
     operand->rethrow_if_failed();
     from_parameter |= operand->from_parameter || operand->parameter;
-    per_device |= operand->per_device;
+    if (operand->per_device) {
+      per_device = true;
+      shards = shards | operand->shards;
+      if (!op_info(op_family(signature->call->op)).reads_only_types) variation = variation | operand->variation;
+    }
     if (!operand->parameter) count_upload(*operand);
   }
   const uint64_t fingerprint = engine_.peers() != nullptr ? fingerprint_of(*signature, operands, scalars) : 0;
@@ -89,6 +98,7 @@ const Lazies& Recorder::append(SignaturePtr signature, Lazies operands, Scalars 
     result.of_weights = has_weight && !has_data;
     result.invites_splitting = has_weight && has_data && engine_.chooses_shardings_;
     result.per_device = signature->per_device.value_or(per_device);
+    if (result.per_device) std::tie(result.variation, result.shards) = std::pair{variation, shards};
     if (layout->type.dtype == DType::int64 && layout->type.bytes() > 0) {
       c10::SmallVector<RangedOperand, 4> ranged;
       for (const LazyPtr& operand : operands) ranged.push_back({operand->type.get(), operand->range});
@@ -105,7 +115,7 @@ const Lazies& Recorder::append(SignaturePtr signature, Lazies operands, Scalars 
     engine_.too_long_ = true;
   return entries
       .emplace_back(std::move(signature), std::move(operands), std::move(results), std::move(scalars), location_,
-                    module_, phase_, ++engine_.serial_, fingerprint)
+                    module_, phase_, ++engine_.serial_, fingerprint, author_)
       .results;
 }
 
@@ -234,7 +244,7 @@ void Recorder::store(Cell& cell, LazyPtr value) {
     value = constrain(std::move(value), before.annotation, cell.parameter, before.annotated_at);
   if (cell.parameter) engine_.current_trace().note_parameter_write(*value);
   if (before.value) {
-    engine_.current_trace().writes.push_back({weak_reference(cell), before, engine_.serial_});
+    engine_.current_trace().writes.push_back({weak_reference(cell), before, engine_.serial_, author_});
     if (!cell.parameter) count_upload(*value);
     if (engine_.trace_.writes.size() >= kMaxEntries || engine_.uploaded_bytes_ > kMaxUploadedBytes) {
       engine_.too_long_ = true;

@@ -30,9 +30,9 @@ class Recorder {
   // The whole of a computed value, on the host. It must not be written to.
   at::Tensor assemble(const Buffer& buffer);
 
-  // `snapshot` is a CPU tensor that nothing else refers to.
   // Makes the range of int64 exact, if the host can work them out.
   void find_exact_range(Lazy& value);
+  // `snapshot` is a CPU tensor that nothing else refers to.
   LazyPtr upload(at::Tensor snapshot);
   LazyPtr full(const TensorType& type, const c10::Scalar& value);
   // Changes the dtype, then broadcasts.
@@ -46,6 +46,9 @@ class Recorder {
   void annotate(const at::Tensor& tensor, const ConstraintPtr& constraint, bool parameter);
   // Constrains an activation's present value with an open constraint. Of an annotated one, only the stage.
   void hint(const at::Tensor& tensor, ConstraintPtr constraint);
+  // The processes have no name for shards that each brought by itself until those have been part of a program. This
+  // puts them into the next one.
+  void introduce_to_peers(const at::Tensor& tensor);
   // The one that was made on exactly this view.
   static ConstraintPtr annotation_of(const at::Tensor& tensor);
   // Gives a storage more or less room, keeping what fits.
@@ -64,6 +67,7 @@ class Recorder {
   LazyPtr follow(const Chain& chain, LazyPtr value);
   LazyPtr read_storage(const at::Tensor& tensor);
   LazyPtr apply_sign_bits(const at::Tensor& tensor, LazyPtr value);
+  LazyPtr record_constraint(LazyPtr value, const ConstraintPtr& constraint, bool parameter, Location line);
   LazyPtr with_view_annotation(const at::Tensor& tensor, LazyPtr value);
   // Makes a tensor that covers its storage the storage's own layout.
   void rebase(const at::Tensor& tensor, LayoutPtr layout);
@@ -73,6 +77,7 @@ class Recorder {
   Location location_;
   ModuleName module_ = ModuleName::unknown;
   Phase phase_;
+  Author author_;
   std::scoped_lock<std::mutex> lock_;
 };
 

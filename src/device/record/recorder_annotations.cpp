@@ -33,6 +33,10 @@ LazyPtr Recorder::constrain(LazyPtr value, const ConstraintPtr& constraint, bool
     placed->from_parameter = value->from_parameter || parameter;
     return placed;
   }
+  return record_constraint(std::move(value), constraint, parameter, line.value_or(location_));
+}
+
+LazyPtr Recorder::record_constraint(LazyPtr value, const ConstraintPtr& constraint, bool parameter, Location line) {
   Key details{parameter ? 1 : 0};
   append_key(details, *constraint);
   const auto make = [&](Signature& signature) {
@@ -41,8 +45,15 @@ LazyPtr Recorder::constrain(LazyPtr value, const ConstraintPtr& constraint, bool
     return ops::unary(ops::kConstrain);
   };
   value = apply(signatures().own(ops::kConstrain, {}, *value->type, details, make), {value});
-  value->annotated_at = line.value_or(location_);
+  value->annotated_at = line;
   return value;
+}
+
+void Recorder::introduce_to_peers(const at::Tensor& tensor) {
+  Cell& cell = touch(tensor);
+  const LazyPtr value = cell.content().value;
+  if (!value || !value->buffer || value->buffer->shard_hashes.empty() || value->buffer->number != 0) return;
+  cell.set_value(record_constraint(value, value->buffer->constraint, cell.parameter, cell.content().annotated_at));
 }
 
 LazyPtr Recorder::with_view_annotation(const at::Tensor& tensor, LazyPtr value) {
@@ -140,6 +151,7 @@ void Recorder::keep_updated_tensors_in_place() {
     if (now.annotation || !before.computed_constraint() || before.per_device || now.layout != write.before.layout)
       continue;
     if (now.value->per_device || now.value->error) continue;
+    author_ = write.author;
     cell->set_value(constrain(now.value, before.computed_constraint(), now.value->parameter, Location::unknown));
   }
 }

@@ -32,6 +32,7 @@ struct Body {
 
 struct Signature {
   // A hash that stands for the call and all its types in the key of a graph. It is the same in every process.
+  // If it is left 0, it is the hash of the cache's key.
   int64_t id = 0;
   // Null for an ATen op that cannot be recorded with these arguments.
   CallPtr call;
@@ -60,7 +61,7 @@ class SignatureCache {
   const SignaturePtr* find(const Key& key) { return signatures_.find(key); }
 
   SignaturePtr insert(Key key, Signature signature) {
-    signature.id = static_cast<int64_t>(hash_of(key));
+    if (signature.id == 0) signature.id = static_cast<int64_t>(hash_of(key));
     if (!signature.bounds.empty()) {
       auto twin = std::make_shared<Signature>(signature);
       auto call = std::make_shared<Call>(*signature.call);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
+#include <unordered_set>
 
 namespace plait {
 namespace {
@@ -32,24 +34,39 @@ void Trace::forget_writes(const Cell& cell) {
   std::erase_if(writes, [&](const Write& write) { return write.cell._unsafe_get_target() == &cell; });
 }
 
-void Trace::fail_from(uint64_t serial, const std::exception_ptr& error) {
-  for (; !writes.empty() && writes.back().serial >= serial; writes.pop_back()) {
-    if (const auto cell = writes.back().cell.lock()) cell->set(std::move(writes.back().before));
-  }
+void Trace::fail_from(uint64_t serial, const std::exception_ptr& error, std::map<Author, uint64_t>& stopped) {
   const auto has_failed = [](const LazyPtr& value) {
     return value->error || (value->buffer && value->buffer->error);
   };
   std::vector<Entry> survivors;
   for (Entry& entry : entries) {
     // An assertion from later on would not have been reached.
-    const bool unreached = entry.results.empty() && entry.serial > serial;
-    if (entry.serial == serial || unreached || std::ranges::any_of(entry.operands, has_failed)) {
+    const bool unreached = entry.results.empty() && stopped.contains(entry.author);
+    if (entry.serial == serial || unreached || std::ranges::any_of(entry.operands, has_failed) ||
+        std::ranges::any_of(entry.results, has_failed)) {
       for (const LazyPtr& result : entry.results) result->error = error;
+      stopped.try_emplace(entry.author, entry.serial);
     } else {
       survivors.push_back(std::move(entry));
     }
   }
   entries = std::move(survivors);
+
+  // A copy of a failed value makes no entry.
+  std::unordered_set<const Cell*> seen;
+  for (const Write& write : writes | std::views::reverse) {
+    const auto cell = write.cell.lock();
+    if (cell && seen.insert(cell.get()).second && cell->content().value && has_failed(cell->content().value))
+      stopped.try_emplace(write.author, write.serial);
+  }
+  const auto is_undone = [&](const Write& write) {
+    const auto stop = stopped.find(write.author);
+    return stop != stopped.end() && write.serial >= stop->second;
+  };
+  for (Write& write : writes | std::views::reverse) {
+    if (const auto cell = write.cell.lock(); cell && is_undone(write)) cell->set(std::move(write.before));
+  }
+  std::erase_if(writes, is_undone);
 }
 
 }  // namespace plait

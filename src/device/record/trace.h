@@ -1,8 +1,10 @@
 // The ops that have been recorded and not yet launched.
 #pragma once
 
+#include <map>
 #include <vector>
 
+#include "device/record/author.h"
 #include "device/record/signature.h"
 
 namespace plait {
@@ -22,6 +24,7 @@ struct Entry {
   // Counts up over the life of the process.
   uint64_t serial;
   uint64_t fingerprint;
+  Author author;
 };
 
 // What a cell held before it was written to, so that the write can be undone.
@@ -30,6 +33,7 @@ struct Write {
   Content before;
   // That of the last entry recorded before it.
   uint64_t serial;
+  Author author;
 };
 
 struct Trace {
@@ -42,9 +46,10 @@ struct Trace {
   void merge(Trace other);
   // The cell's writes can no longer be undone.
   void forget_writes(const Cell& cell);
-  // Does what an exception from the entry with this serial would have done in eager PyTorch: no write from then on
-  // has happened. Whatever depends on the entry has failed; everything else is pending again.
-  void fail_from(uint64_t serial, const std::exception_ptr& error);
+  // Does what an exception from the entry with this serial would have done in eager PyTorch: its thread has made no
+  // write from then on. Whatever depends on the entry has failed, and has stopped its own thread in the same way.
+  // Everything else is pending again. `stopped` gains each of those threads, with the serial at which it stops.
+  void fail_from(uint64_t serial, const std::exception_ptr& error, std::map<Author, uint64_t>& stopped);
 };
 
 }  // namespace plait

@@ -29,7 +29,7 @@ bool is_pointwise(const c10::OperatorHandle& op, const std::string& family) {
 bool runs_on_host(const c10::OperatorHandle& op, const std::string& family) {
   // `index` is tagged for its masks alone, on which its Meta kernel fails.
   if (op.hasTag(at::Tag::dynamic_output_shape) && family != "index" && family != "repeat_interleave") return true;
-  // Their Meta kernels describe the results of other devices.
+  // Their Meta kernels describe the results of other devices. `embedding_bag` itself does not call them.
   if (family.starts_with("_embedding_bag")) return true;
   for (const c10::Argument& argument : op.schema().arguments()) {
     if (argument.name() == "generator") return true;

@@ -4,7 +4,9 @@
 #include <ATen/native/Resize.h>
 
 #include <bit>
+#include <unordered_set>
 
+#include "base/hash.h"
 #include "device/record/recorder.h"
 #include "device/torch/infer.h"
 #include "device/torch/run_on_host.h"
@@ -47,13 +49,32 @@ void append_value(Key& key, const c10::IValue& value, bool lifted) {
   }
 }
 
+// Kernels refuse a number by its sign, or because a dtype cannot hold it. Numbers of one class fare alike.
+int64_t class_of(const c10::Scalar& number) {
+  static constexpr std::array kLimits{
+      0.0,     1.0,        127.0,  128.0,  255.0,      32767.0,        32768.0,
+      65504.0, 0x1p31 - 1, 0x1p31, 0x1p63, 0x1.fep127, 0x1.fffffep127, std::numeric_limits<double>::max()};
+  const double value = number.toComplexDouble().real();
+  if (std::isnan(value)) return std::ssize(kLimits) + 1;
+  const int64_t size = std::ranges::lower_bound(kLimits, std::abs(value)) - kLimits.begin();
+  return value < 0 ? -size : size;
+}
+
 SignaturePtr signature_for(const c10::OperatorHandle& op, const OpTraits& traits, Arguments arguments) {
   thread_local Key key;
   key.assign({traits.name_hash, static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
   for (size_t i = 0; i < arguments.size(); ++i) append_value(key, arguments[i], traits.arguments[i].lifted);
+  // A lifted number of a new class has the op tried again, but makes no new program.
+  const size_t length = key.size();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (traits.arguments[i].lifted && arguments[i].isScalar()) key.push_back(class_of(arguments[i].toScalar()));
+  }
   if (SignaturePtr known = Engine::get().find_signature(key)) return known;
   Key own = key;  // the Meta kernel may record ops of its own
   Signature signature = infer_signature(op, traits, arguments);
+  // Other numbers may be taken.
+  if (!signature.call && own.size() > length) return nullptr;
+  signature.id = static_cast<int64_t>(hash_bytes(own.data(), length * sizeof(int64_t)));
   return Recorder().signatures().insert(std::move(own), std::move(signature));
 }
 
@@ -85,21 +106,49 @@ struct HostValues {
   }
 };
 
+bool is_python_float(const c10::IValue& value) {
+  return value.isDouble() ||
+         (value.isTensor() && value.toTensor().defined() && value.toTensor().is_floating_point() &&
+          value.toTensor().unsafeGetTensorImpl()->is_wrapped_number());
+}
+
+// For a pointwise op on integers.
+bool computes_in_default_dtype(const c10::OperatorHandle& op, const OpTraits& traits, const Signature& signature,
+                               Arguments arguments) {
+  const DType result = signature.results[0]->type.dtype;
+  if (result == DType::boolean) {
+    static const std::unordered_set<std::string_view> comparisons{"eq", "ne", "lt", "le", "gt", "ge"};
+    return comparisons.contains(traits.family) && std::ranges::any_of(arguments, is_python_float);
+  }
+  if (!traits.arguments.back().out) return to_torch(result) == c10::get_default_dtype_as_scalartype();
+  if (is_integral(result) || !arguments.back().isTensor()) return false;
+  // Only an op that computes in integers can give its result as those.
+  torch::jit::Stack trial = arguments.vec();
+  trial.back() = new_empty_tensor({0}, {1}, at::kLong);
+  const SignaturePtr in_integers = signature_for(op, traits, trial);
+  return !in_integers || !in_integers->call;
+}
+
 // An op that turns integers into floats would use the default dtype of the time when it runs. Gives whether an
 // argument was converted.
-bool promote_integers(const OpTraits& traits, const Signature& signature, c10::IValue* arguments) {
-  const c10::ScalarType wanted = c10::get_default_dtype_as_scalartype();
-  if (!traits.pointwise || signature.results.empty() || to_torch(signature.results[0]->type.dtype) != wanted)
-    return false;
+bool promote_integers(const c10::OperatorHandle& op, const OpTraits& traits, const Signature& signature,
+                      c10::IValue* arguments) {
+  if (!traits.pointwise || signature.results.empty()) return false;
   c10::SmallVector<size_t, 4> integers;
   for (size_t i = 0; i < traits.arguments.size(); ++i) {
-    if (!arguments[i].isTensor() || !is_plait(arguments[i].toTensor())) continue;
-    // A float among them, or as `out`, has decided the result's dtype.
-    if (!at::isIntegralType(arguments[i].toTensor().scalar_type(), /*includeBool=*/true)) return false;
-    if (signature.call->arguments[i].name != "condition") integers.push_back(i);
+    if (!arguments[i].isTensor() || !arguments[i].toTensor().defined() || traits.arguments[i].out) continue;
+    const at::Tensor& tensor = arguments[i].toTensor();
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) continue;
+    // A float among them has decided the dtype.
+    if (!at::isIntegralType(tensor.scalar_type(), /*includeBool=*/true) || traits.arguments[i].written)
+      return false;
+    if (is_plait(tensor) && signature.call->arguments[i].name != "condition") integers.push_back(i);
   }
-  for (const size_t i : integers) arguments[i] = arguments[i].toTensor().to(wanted);
-  return !integers.empty();
+  if (integers.empty() ||
+      !computes_in_default_dtype(op, traits, signature, Arguments(arguments, traits.arguments.size())))
+    return false;
+  for (const size_t i : integers) arguments[i] = arguments[i].toTensor().to(c10::get_default_dtype_as_scalartype());
+  return true;
 }
 
 void resize_out_arguments(const Signature& signature, Arguments arguments) {
@@ -178,7 +227,8 @@ void record_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   Engine::get().flush_if_due(arguments);
   SignaturePtr signature = traits.runs_on_host ? nullptr : signature_for(op, traits, arguments);
-  if (signature && signature->call && promote_integers(traits, *signature, stack->data() + stack->size() - count))
+  if (signature && signature->call &&
+      promote_integers(op, traits, *signature, stack->data() + stack->size() - count))
     signature = signature_for(op, traits, arguments);
   if (!signature || !signature->call) return run_on_host(op, stack);
 

@@ -141,12 +141,16 @@ void register_ops() {
   OpRegistry registry(library("aten", c10::DispatchKey::PrivateUse1));
   for (const auto add : {add_storage_ops, add_content_ops, add_random_ops, add_composite_ops, add_attention_ops})
     add(registry);
+  OpRegistry for_autograd(library("aten", c10::DispatchKey::AutogradPrivateUse1));
+  for (const auto add : {add_recurrent_ops, add_embedding_bag_ops}) {
+    add(registry);
+    add(for_autograd);
+  }
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(name);
     if (!op || !name.name.starts_with("aten::") || registry.has(full_name(*op))) continue;
     if (must_register_by_name(*op)) registry.add(full_name(*op).substr(6), general());
   }
-  add_autograd_ops(library("aten", c10::DispatchKey::AutogradPrivateUse1));
   library("_", c10::DispatchKey::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
   add_autocast_ops(library("aten", c10::DispatchKey::AutocastPrivateUse1));
 }

@@ -9,16 +9,19 @@ namespace {
 
 using torch::jit::Stack;
 
+bool evaluates(const NamedArguments& arguments) {
+  return arguments["training"].isBool() && !arguments["training"].toBool();
+}
+
 // The CPU keeps a norm's statistics in its parameters' dtype, and keeps none for a batch norm in eval mode.
 void correct_statistics(const NamedArguments& arguments, Stack& returns) {
   c10::ScalarType dtype = arguments.tensor("input").scalar_type();
   for (const char* name : {"weight", "bias", "running_mean"}) {
     if (const at::Tensor parameter = arguments.tensor(name); parameter.defined()) dtype = parameter.scalar_type();
   }
-  const bool evaluates = arguments["training"].isBool() && !arguments["training"].toBool();
   for (const size_t r : {1, 2}) {
     const at::Tensor given = returns[r].toTensor();
-    returns[r] = new_meta(evaluates ? Shape{0} : given.sizes().vec(), dtype);
+    returns[r] = new_meta(evaluates(arguments) ? Shape{0} : given.sizes().vec(), dtype);
   }
 }
 
@@ -29,10 +32,22 @@ void widen_statistics(const std::string& family, const NamedArguments& arguments
   for (const size_t r : {1, 2}) {
     const bool by_channel = family.find("batch_norm") != std::string::npos;
     // Outside training, copies of the running statistics would be taken for each device's part of a sum.
-    const Shape shape = by_channel ? Shape{arguments["training"].toBool() ? returns[0].toTensor().size(1) : 0}
+    const Shape shape = by_channel ? Shape{!evaluates(arguments) ? returns[0].toTensor().size(1) : 0}
                                    : returns[r].toTensor().sizes().vec();
     returns[r] = new_meta(shape, to_torch(dtype));
   }
+}
+
+// For a call that has failed in miniature. A Meta kernel would take a number that the dtype cannot hold.
+bool refuses_a_number(const c10::OperatorHandle& op, const OpTraits& traits, const NamedArguments& arguments) {
+  Stack with_ones = arguments.all();
+  bool has_numbers = false;
+  for (size_t i = 0; i < with_ones.size(); ++i) {
+    if (!traits.arguments[i].lifted || !(with_ones[i].isDouble() || with_ones[i].isInt())) continue;
+    with_ones[i] = with_ones[i].isInt() ? c10::IValue(1) : c10::IValue(1.0);
+    has_numbers = true;
+  }
+  return has_numbers && types_in_miniature(op, traits, {op.schema(), with_ones});
 }
 
 std::optional<Stack> uncorrected_types(const c10::OperatorHandle& op, const OpTraits& traits,
@@ -41,6 +56,7 @@ std::optional<Stack> uncorrected_types(const c10::OperatorHandle& op, const OpTr
   // Its formula declines only what is empty or wrong, and some releases' Meta kernels let wrong calls through.
   if (traits.family == "convolution") return std::nullopt;
   if (std::optional<Stack> returns = types_in_miniature(op, traits, arguments)) return returns;
+  if (refuses_a_number(op, traits, arguments)) return std::nullopt;
   try {
     Stack returns = arguments.all();
     op.callBoxed(returns);
@@ -85,7 +101,8 @@ std::optional<Stack> result_types(const c10::OperatorHandle& op, const OpTraits&
   const std::string& family = traits.family;
   if (std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) return returns;
   const bool is_norm = family == "native_layer_norm" || family == "native_group_norm" ||
-                       family == "native_batch_norm" || family == "_native_batch_norm_legit";
+                       family == "native_batch_norm" || family == "_native_batch_norm_legit" ||
+                       family == "_batch_norm_with_update";
   if (is_norm)
     Engine::get().topology().platform->widens_statistics ? widen_statistics(family, arguments, returns)
                                                          : correct_statistics(arguments, returns);

@@ -18,23 +18,12 @@ struct HostScope {
   c10::impl::ExcludeDispatchKeyGuard no_python{c10::python_ks};
 };
 
-// The processes have no name for shards that each brought by itself until those have been part of a program.
-void introduce_to_peers(const at::Tensor& tensor) {
-  Recorder recorder;
-  Cell& cell = cell_of(tensor);
-  const LazyPtr value = cell.content().value;
-  if (!value || !value->buffer || value->buffer->shard_hashes.empty() || value->buffer->number != 0) return;
-  const auto make = [](Signature&) { return ops::unary(ops::kReshape); };
-  cell.set_value(recorder.apply(
-      recorder.signatures().own(ops::kReshape, {value->type.get()}, *value->type, {}, make), {value}));
-}
-
 void download(const at::Tensor& target, const at::Tensor& source) {
   if (const std::optional<bool> decided = Engine::get().decide_on_host(source))
     return static_cast<void>(target.fill_(*decided));
   // One process must be able to read without the others, so there it cannot run a program for that.
   const bool alone = Engine::get().peers() == nullptr;
-  if (!alone) introduce_to_peers(source);
+  if (!alone) Recorder().introduce_to_peers(source);
   if (alone && source.storage().nbytes() > std::max(kSmallStorageBytes, 4 * source.nbytes())) {
     at::Tensor part;
     {

@@ -71,10 +71,13 @@ class Messages final : public Communicator {
     }
   }
 
-  Window part(const Exchange& exchange, int64_t peer, const Piece& /*piece*/, c10::IntArrayRef /*sizes*/,
+  Window part(const Exchange& exchange, int64_t peer, const Piece& /*piece*/, c10::IntArrayRef sizes,
               std::list<at::Tensor>& arrived) override {
-    return Window::all_of(arrived.emplace_back(
-        peers_.take(topology_.process_of(peer), tag(exchange, peer, exchange.device), "in a collective")));
+    const int64_t sender = topology_.process_of(peer);
+    const at::Tensor& part =
+        arrived.emplace_back(peers_.take(sender, tag(exchange, peer, exchange.device), "in a collective"));
+    check_arrival(part, sizes, exchange.plan.wire, sender);
+    return Window::all_of(part);
   }
 
  private:

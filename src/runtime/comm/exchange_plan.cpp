@@ -34,7 +34,8 @@ std::optional<ExchangePlan> plan_exchange(const Graph& program, const Node& node
   const Collective* collective = collective_of(node);
   if (collective == nullptr) return std::nullopt;
   const Value& source = program.values[node.operands[0]];
-  ExchangePlan plan{*collective, false, std::vector<ExchangePlan::Role>(topology.device_count())};
+  ExchangePlan plan{*collective, source.type.dtype, program.type(node.results[0]).dtype, false,
+                    std::vector<ExchangePlan::Role>(topology.device_count())};
   bool moves_data = false;
   for (int64_t device = 0; device < topology.device_count(); ++device) {
     ExchangePlan::Role& role = plan.roles[device];

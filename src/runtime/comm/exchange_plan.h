@@ -22,6 +22,9 @@ struct ExchangePlan {
 
   // The node's own, but with the kind `none` if nothing moves.
   Collective collective;
+  // What travels, and what is made of it.
+  DType wire;
+  DType target;
   bool crosses_processes = false;
   // By device; only the local ones are complete. A device with no pieces gets zeros.
   std::vector<Role> roles;

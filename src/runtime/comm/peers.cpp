@@ -12,6 +12,7 @@
 #include "base/message.h"
 #include "runtime/comm/packet.h"
 #include "runtime/cpu/memory_pool.h"
+#include "runtime/dtype.h"
 #include "runtime/threads.h"
 
 namespace plait {
@@ -24,13 +25,18 @@ constexpr milliseconds kHeartbeat{500};
 constexpr milliseconds kPoll{100};
 // The backend must never time out by itself: that would close its connections to every peer.
 constexpr std::chrono::hours kForEver{24 * 365};
-// After the last request for a shard.
-constexpr seconds kLinger{30};
 
 std::atomic<int> interrupts{0};
 struct sigaction previous_handler;
 
 }  // namespace
+
+void check_arrival(const at::Tensor& tensor, c10::IntArrayRef sizes, DType dtype, int64_t rank) {
+  const TensorType given{tensor.sizes().vec(), from_torch(tensor.scalar_type())};
+  const TensorType expected{sizes.vec(), dtype};
+  TORCH_CHECK_WITH(DistError, given == expected, "plait: rank ", rank, " sent ", to_string(given), " where ",
+                   to_string(expected), " was expected, so the processes are running different programs.");
+}
 
 Peers::Peers(c10::intrusive_ptr<c10d::Backend> backend, Patience patience)
     : backend_(backend.release()), patience_(patience), rank_(backend_->getRank()), links_(backend_->getSize()) {
@@ -119,10 +125,7 @@ void Peers::deliver(int64_t peer, Message message) {
     case Channel::heartbeat: return;
     case Channel::goodbye: link.left = true; break;
     case Channel::broken: break_job(text_of(message.tensor)); break;
-    case Channel::fetch:
-      last_fetch_ = link.last_heard;
-      fetch_arrived_.notify_one();
-      [[fallthrough]];
+    case Channel::fetch: fetch_arrived_.notify_one(); [[fallthrough]];
     default: link.inbox[message.tag].push_back(std::move(message.tensor));
   }
   changed_.notify_all();
@@ -257,11 +260,10 @@ void Peers::leave() {
         links_, [&](const Link& link) { return &link == &links_[rank_] || link.lost || condition(link); });
   };
   const int interrupts_before = interrupts;
-  last_fetch_ = Clock::now();
-  while (broken_.empty() && !all_peers([](const Link& link) { return link.left; }) &&
-         Clock::now() - last_fetch_ < kLinger && interrupts == interrupts_before) {
-    changed_.wait_for(lock, kPoll);
-  }
+  const auto is_done = [&](const Link& link) {
+    return link.left || Clock::now() - link.last_heard > patience_.silence;
+  };
+  while (broken_.empty() && !all_peers(is_done) && interrupts == interrupts_before) changed_.wait_for(lock, kPoll);
   changed_.wait_for(lock, seconds(1), [&] {
     return all_peers([](const Link& link) { return link.outbox.empty() && !link.sending; });
   });

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "base/cache.h"
+#include "ir/type.h"
 
 namespace c10d {
 class Backend;
@@ -54,6 +55,9 @@ struct Patience {
   std::chrono::duration<double> silence{20};
 };
 
+// Throws unless a tensor from that rank is what this process's program expects.
+void check_arrival(const at::Tensor& tensor, c10::IntArrayRef sizes, DType dtype, int64_t rank);
+
 // It has two threads for each peer, and is never destroyed.
 class Peers {
  public:
@@ -83,7 +87,7 @@ class Peers {
   // Breaks the job. `reason` is what the peers' errors will say.
   void give_up(const std::string& reason);
   void throw_if_broken();
-  // Says goodbye, and stays while the peers may still read this process's shards.
+  // Says goodbye, and stays for as long as a peer is running, since that may still read this process's shards.
   void leave();
   // Makes SIGINT end a wait. The handler that is there now still runs.
   static void end_waits_on_interrupt();
@@ -125,7 +129,6 @@ class Peers {
   std::condition_variable fetch_arrived_;
   std::vector<Link> links_;
   std::string broken_;
-  Clock::time_point last_fetch_;
 };
 
 }  // namespace plait

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/dtype.h"
 #include "runtime/pieces.h"
 
 namespace plait {
@@ -17,8 +18,9 @@ bool has_it_all(const Exchange& exchange) {
 }
 
 at::Tensor new_target(const Exchange& exchange, const at::Tensor& source, const Shape* shape) {
-  return shape == nullptr || has_it_all(exchange) ? at::Tensor()
-                                                  : empty_in_order_of(exchange.stream, source, *shape);
+  return shape == nullptr || has_it_all(exchange)
+             ? at::Tensor()
+             : empty_in_order_of(exchange.stream, source, *shape, to_torch(exchange.plan.target));
 }
 
 }  // namespace

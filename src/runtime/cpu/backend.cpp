@@ -34,6 +34,11 @@ class CpuStream final : public Stream {
     return tensor;
   }
 
+  void check_room(int64_t bytes) override {
+    TORCH_CHECK_WITH(OutOfMemoryError, pool.has_room(bytes), "plait: a device ran out of memory for ", bytes,
+                     " bytes");
+  }
+
   MemoryPool& pool = new_memory_pool();
 };
 
@@ -68,6 +73,7 @@ class CpuBackend final : public Backend {
     add_fused_kernels(kernels_);
     add_matmul_kernels(kernels_);
     kernels_[ops::kCheck] = always(check);
+    kernels_[ops::kMoment] = always(moment);
     kernels_["histc"] = histogram;
   }
 
@@ -77,6 +83,10 @@ class CpuBackend final : public Backend {
   Kernel kernel_for(const Graph& program, const Node& node) const override {
     const Kernel own = find_kernel(kernels_, program, node);
     return own ? own : aten_kernel(node);
+  }
+
+  at::Tensor multiply_wide(const at::Tensor& a, const at::Tensor& b) const override {
+    return cpu::multiply_wide(a, b);
   }
 
   at::Tensor draw(const Frame& frame, const Value& value, const Draw& how) const override {

@@ -45,6 +45,7 @@ void own_matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& resu
 
 // For mm, bmm, and an addmm that scales nothing.
 Kernel matmul_kernel(const Graph& program, const Node& node) {
+  if (Kernel wide = wide_matmul(program, node)) return wide;
   const bool adds = node.is("aten::addmm");
   const Op op(program, node);
   const bool is_plain =
@@ -81,6 +82,29 @@ double matmul_rate(int threads) {
     return 2.0 * kSize * kSize * kSize / times[times.size() / 2].count();
   };
   return std::async(std::launch::async, measure).get();  // so that the caller keeps its own threads
+}
+
+// A part of the depth at a time, so that no operand is copied whole.
+at::Tensor cpu::multiply_wide(const at::Tensor& a, const at::Tensor& b) {
+  Shape shape = a.sizes().vec();
+  shape.back() = b.size(-1);
+  const at::Tensor result = at::detail::empty_cpu(shape, at::kFloat);
+  const int64_t depth = a.size(-1);
+  // Each part passes over the result, so there are fewer where that is large beside the operands.
+  const int64_t parts =
+      std::clamp<int64_t>(2 * (a.numel() + b.numel()) / std::max<int64_t>(result.numel(), 1), 1, 16);
+  const int64_t step = std::max<int64_t>(64, ceil_div(depth, parts));
+  for (int64_t start = 0; start == 0 || start < depth; start += step) {
+    const at::Tensor left = a.slice(-1, start, start + step).to(at::kFloat);
+    const at::Tensor right = b.slice(-2, start, start + step).to(at::kFloat);
+    const int beta = start > 0 ? 1 : 0;
+    if (suits_own_matmul(left, right)) {
+      own_matmul(left, right, result, beta == 1);
+    } else {
+      a.dim() == 3 ? result.baddbmm_(left, right, beta) : result.addmm_(left, right, beta);
+    }
+  }
+  return result;
 }
 
 void cpu::add_matmul_kernels(KernelTable& table) { table["mm"] = table["bmm"] = table["addmm"] = matmul_kernel; }

@@ -3,9 +3,11 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/Exception.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <deque>
+#include <ranges>
 #include <vector>
 
 #include "runtime/threads.h"
@@ -15,8 +17,19 @@ namespace {
 
 constexpr size_t kAlignment = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
-// Address space only: pages become resident when they are first used.
-constexpr size_t kSegmentBytes = size_t{1} << 30;
+
+// Address space only: pages become resident when they are first used. Under a limit on address space, the first
+// devices must leave some for the rest.
+size_t segment_bytes() {
+  rlimit limit{};
+  getrlimit(RLIMIT_AS, &limit);
+  return std::min<size_t>(limit.rlim_cur / 512, size_t{1} << 30);
+}
+
+void* map_memory(size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return start == MAP_FAILED ? nullptr : start;
+}
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -103,9 +116,10 @@ void MemoryPool::drop_empty_segments() {
 
 MemoryPool::Block* MemoryPool::add_segment(size_t bytes) {
   drop_empty_segments();  // they have just proved too small
-  const size_t size = round_up(std::max(bytes, kSegmentBytes), kHugePage);
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) return nullptr;
+  size_t size = round_up(std::max(bytes, segment_bytes()), kHugePage);
+  void* start = map_memory(size);
+  if (start == nullptr) start = map_memory(size = round_up(bytes, kHugePage));
+  if (start == nullptr) return nullptr;
   madvise(start, size, MADV_HUGEPAGE);
   auto* block = new (start) Block{this, size, nullptr, true, true, 0};
   const std::scoped_lock lock(segments().mutex);
@@ -167,6 +181,16 @@ bool MemoryPool::is_pooled(const void* data) {
   const std::scoped_lock lock(segments().mutex);
   return std::ranges::any_of(segments().ranges,
                              [&](const auto& range) { return range.first <= data && data < range.second; });
+}
+
+bool MemoryPool::has_room(size_t bytes) const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [size, block] : free_ | std::views::reverse) {
+    if (size >= bytes) return true;
+    bytes -= size;
+  }
+  void* start = map_memory(bytes);
+  return start != nullptr && munmap(start, bytes) == 0;
 }
 
 size_t MemoryPool::bytes_in_use() const {

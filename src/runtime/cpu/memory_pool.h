@@ -18,6 +18,8 @@ class MemoryPool {
   static void release(void* data);
   static bool is_pooled(const void* data);
 
+  // Whether its free blocks and the system together could give that much more.
+  bool has_room(size_t bytes) const;
   size_t bytes_in_use() const;
   size_t peak_bytes() const;
   void reset_peak();

@@ -47,7 +47,9 @@ struct Runs {
 
 bool try_plain_sum(const Window& target, c10::ArrayRef<Window> parts) {
   const at::Tensor& base = *target.base;
-  const auto is_here = [](const Window& part) { return part.base->is_cpu(); };
+  const auto is_here = [&](const Window& part) {
+    return part.base->is_cpu() && part.base->dtype() == base.dtype();
+  };
   if (!is_here(target) || !std::ranges::all_of(parts, is_here) ||
       (parts.size() > 1 && base.scalar_type() != at::kFloat))
     return false;

@@ -1,8 +1,10 @@
 #include "runtime/cuda/backend.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_cholesky_ex.h>
+#include <ATen/ops/mm.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -16,7 +18,7 @@ namespace {
 
 c10::DeviceAllocator& allocator() { return *c10::getDeviceAllocator(c10::kCUDA); }
 
-bool runs_on_host(const Op& op) {
+bool needs_the_host(const Op& op) {
   // What these assert, which would end all use of the GPU, is not a matter of bounds alone.
   static const std::unordered_set<std::string_view> asserting{
       "masked_scatter",    "max_unpool2d",      "max_unpool3d",
@@ -59,7 +61,7 @@ void load_linear_algebra(Stream& stream) {
 Kernel library_kernel(const Graph& program, const Node& node) {
   const Op op(program, node);
   const std::string_view family = op.family();
-  const bool on_host = runs_on_host(op);
+  const bool on_host = needs_the_host(op);
   const bool takes_channels_last = family.find("batch_norm") != std::string_view::npos ||
                                    family.find("pool2d") != std::string_view::npos ||
                                    family.find("upsample") != std::string_view::npos;
@@ -96,6 +98,15 @@ class CudaBackend final : public Backend {
   Kernel kernel_for(const Graph& program, const Node& node) const override {
     const Kernel own = find_kernel(kernels_, program, node);
     return own ? own : library_kernel(program, node);
+  }
+
+  bool runs_on_host(const Graph& program, const Node& node) const override {
+    return node.call->op.starts_with("aten::") && !find_kernel(kernels_, program, node) &&
+           needs_the_host(Op(program, node));
+  }
+
+  at::Tensor multiply_wide(const at::Tensor& a, const at::Tensor& b) const override {
+    return a.dim() == 3 ? at::bmm(a, b, at::kFloat) : at::mm(a, b, at::kFloat);
   }
 
   at::Tensor draw(const Frame& frame, const Value& value, const Draw& how) const override {

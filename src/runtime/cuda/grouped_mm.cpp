@@ -18,9 +18,9 @@ bool suits_the_kernel(const Frame& frame) {
   const Tensor& b = frame.operands[1];
   // The dimension that the offsets cut may have any size, if it is a's rows.
   const bool has_whole_units = b.size(-1) % kUnit == 0 && a.size(b.dim() == 3 ? 1 : 0) % kUnit == 0;
-  return (generation == 9 || generation == 10) && a.scalar_type() == at::kBFloat16 && a.dim() == 2 &&
-         has_whole_units && a.numel() > 0 && b.numel() > 0 && frame.operands[2].numel() < 1024 &&
-         frame.operands[2].scalar_type() == at::kInt;
+  return (generation == 9 || generation == 10) && a.scalar_type() == at::kBFloat16 &&
+         frame.result_dtype() == at::kBFloat16 && a.dim() == 2 && has_whole_units && a.numel() > 0 &&
+         b.numel() > 0 && frame.operands[2].numel() < 1024 && frame.operands[2].scalar_type() == at::kInt;
 }
 
 // Its matrices lie by rows or by columns, at multiples of 16 bytes. A copy lies by columns if `transposed`.

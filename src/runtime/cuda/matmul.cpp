@@ -27,14 +27,19 @@ Kernel part_of_matmul(const Graph& program, const Node& node) {
     at::Tensor out = part(frame.results[0], {0, 1});
     if (const at::Tensor bias = frame.named("bias"); bias.defined()) {
       at::addmm_out(out, part(bias.expand(shape), {0, 1}), a, b);
+    } else if (is_rest && dim == 2) {
+      at::addmm_out(out, out, a, b, out.scalar_type());
     } else {
-      is_rest&& dim == 2 ? out.addmm_(a, b) : at::mm_out(out, a, b);
+      out.dtype() == a.dtype() ? at::mm_out(out, a, b) : at::mm_out(out, a, b, out.scalar_type());
     }
   };
 }
 
 }  // namespace
 
-void add_matmul_kernels(KernelTable& table) { table[ops::kMmBulk] = table[ops::kMmRest] = part_of_matmul; }
+void add_matmul_kernels(KernelTable& table) {
+  table[ops::kMmBulk] = table[ops::kMmRest] = part_of_matmul;
+  table["mm"] = table["bmm"] = wide_matmul;
+}
 
 }  // namespace plait::cuda

@@ -77,6 +77,12 @@ at::Tensor CudaStream::upload(c10::IntArrayRef sizes, c10::ScalarType dtype,
   return tensor;
 }
 
+// In parts, since the tensors that need the room will not lie in one block either.
+void CudaStream::check_room(int64_t bytes) {
+  std::array<at::Tensor, 16> parts;
+  for (at::Tensor& part : parts) part = empty({bytes / std::ssize(parts)}, at::kByte);
+}
+
 Mark CudaStream::mark() { return mark_on(kernels_); }
 
 Mark CudaStream::finish() {

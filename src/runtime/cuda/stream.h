@@ -24,6 +24,7 @@ class CudaStream final : public Stream {
   at::Tensor empty(c10::IntArrayRef sizes, c10::ScalarType dtype) override;
   at::Tensor upload(c10::IntArrayRef sizes, c10::ScalarType dtype,
                     c10::function_ref<void(const at::Tensor&)> fill) override;
+  void check_room(int64_t bytes) override;
   Mark mark() override;
   Mark finish() override;
   std::optional<BadIndex> verdict() override;

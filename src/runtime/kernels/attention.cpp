@@ -92,6 +92,13 @@ class Formula {
   Tensor value_;
 };
 
+// A step of a ring has only some of the keys. With only some of a key's queries, the key's gradient is partial, and
+// forward must use the kernel that backward will, so that both have the same scores and the same dropout.
+bool has_partial_results(const Op& op) {
+  const auto tiles = [&](const char* name) { return tile_count(op.value(op.tensor(name)).sharding.tiled_axes()); };
+  return op.tensor("block") || tiles("query") > tiles("key");
+}
+
 // A device that has only some of the queries, and all the keys, must be told which it has.
 Attention attention_of(const Frame& frame) {
   Attention a(frame);
@@ -121,9 +128,15 @@ Attention::Attention(const Frame& of)
   const Op op(of.program, of.node);
   causal = op.flag("is_causal");
   scale = op.number("scale", 1 / std::sqrt(static_cast<double>(query.size(3))));
+  if (has_partial_results(op) && !of.program.rounds_partials) {
+    const c10::ScalarType wide = to_torch(accumulation_type(from_torch(query.scalar_type())));
+    for (Tensor* tensor : {&query, &key, &value, &mask}) {
+      if (tensor->defined() && tensor->element_size() == 2) *tensor = tensor->to(wide);
+    }
+  }
   if (!op.has("dropout")) return;
   dropout = of.number(op.attribute("dropout")).toDouble();
-  seed = of.number(op.attribute("seed")).toInt();
+  seed = of.seed();
   call = of.number(op.attribute("call")).toInt();
 }
 
@@ -137,7 +150,8 @@ std::array<Tensor, 2> Attention::forward() const {
   return fused ? *fused : Formula(*this).forward();
 }
 
-std::array<Tensor, 3> Attention::backward(const Outcome& outcome) const {
+std::array<Tensor, 3> Attention::backward(const Outcome& given) const {
+  const Outcome outcome{given.gradient.to(query.dtype()), given.result.to(query.dtype()), given.logsumexp};
   const auto fused = frame.backend.attend_backward(*this, outcome);
   return fused ? *fused : Formula(*this).backward(outcome);
 }

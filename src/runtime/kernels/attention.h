@@ -30,13 +30,13 @@ struct Attention {
   int64_t seed = 0;
   int64_t call = 0;
 
-  // From the node's arguments.
+  // From the node's arguments. 16-bit tensors become float32 if the device has only a part of a result.
   explicit Attention(const Frame& of);
 
   // The result, and the logarithm of each row's sum of exponentials. A row that may look nowhere gives zeros.
   std::array<at::Tensor, 2> forward() const;
   // The gradients of query, key and value.
-  std::array<at::Tensor, 3> backward(const Outcome& outcome) const;
+  std::array<at::Tensor, 3> backward(const Outcome& given) const;
 
   // The whole tensor of which `query` is a shard.
   const Value& whole_query() const;

@@ -24,7 +24,7 @@ void random(Frame& frame) {
   const c10::IValue* numbers = frame.scalars;
   frame.results[0] =
       frame.backend.draw(frame, frame.result_value(),
-                         {std::get<std::string>(frame.node.call->find("distribution")->value), numbers[0].toInt(),
+                         {std::get<std::string>(frame.node.call->find("distribution")->value), frame.seed(),
                           numbers[1].toInt(), numbers[2].toScalar(), numbers[3].toScalar()});
 }
 

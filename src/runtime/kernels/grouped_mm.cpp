@@ -1,5 +1,6 @@
 // Group by group, which needs the offsets on the host. ATen's kernel wants strides that are multiples of 16 bytes,
 // which an uneven shard does not have.
+#include "runtime/backend.h"
 #include "runtime/kernel.h"
 
 namespace plait {
@@ -13,8 +14,12 @@ const Value& grouped_by(const Frame& frame) {
 void grouped_mm_by_loop(Frame& frame) {
   const at::Tensor& a = frame.operands[0];
   const at::Tensor& b = frame.operands[1];
+  const bool is_wide = frame.result_dtype() != a.scalar_type();
+  const auto multiply = [&](const at::Tensor& out, const at::Tensor& left, const at::Tensor& right) {
+    is_wide ? out.copy_(frame.backend.multiply_wide(left, right)) : out.addmm_(left, right, /*beta=*/0);
+  };
   if (a.dim() == 3 && b.dim() == 3) {
-    frame.results[0] = a.bmm(b);
+    frame.results[0] = is_wide ? frame.backend.multiply_wide(a, b) : a.bmm(b);
     return;
   }
   const at::Tensor& result = frame.results[0] = frame.new_result().zero_();
@@ -26,11 +31,11 @@ void grouped_mm_by_loop(Frame& frame) {
   for (int64_t group = 0; group < own.size(); ++group) {
     const auto end = ends[own.start + group].item<int64_t>();
     if (b.dim() == 3) {
-      result.slice(0, start, end).addmm_(a.slice(0, start, end), b[group]);
+      multiply(result.slice(0, start, end), a.slice(0, start, end), b[group]);
     } else if (a.dim() == 3) {
-      result.slice(1, start, end).addmm_(a[group], b.slice(1, start, end));
+      multiply(result.slice(1, start, end), a[group], b.slice(1, start, end));
     } else {
-      result[group].addmm_(a.slice(1, start, end), b.slice(0, start, end));
+      multiply(result[group], a.slice(1, start, end), b.slice(0, start, end));
     }
     start = end;
   }

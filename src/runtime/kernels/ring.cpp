@@ -37,7 +37,7 @@ struct Meeting {
       if (source > own) key_count = 0;
     }
     attention.query = rows(attention.query);
-    std::tie(attention.key, attention.value) = halves(frame.named("block"));
+    std::tie(attention.key, attention.value) = halves(frame.named("block").to(attention.query.dtype()));
     if (attention.mask.defined() && attention.mask.size(-1) > 1)
       attention.mask = attention.mask.narrow(-1, keys.start, key_count);
     // A kernel may scale the scores by log2(e). The least float must not overflow then, and pass for a hidden key.
@@ -52,6 +52,39 @@ struct Meeting {
     return {both[0], both[1]};
   }
 };
+
+// The logarithm of a row's sum of exponentials is `offset` plus `rest`. In one number, a large bias would leave no
+// digits for the rest, by which the blocks are weighed.
+struct Part {
+  Tensor result;
+  Tensor offset;
+  Tensor rest;
+};
+
+Part attend(Attention attention) {
+  if (!attention.mask.defined()) {
+    const auto [result, logsumexp] = attention.forward();
+    return {result, logsumexp, logsumexp.new_zeros({})};
+  }
+  const int64_t keys = attention.key.size(2);
+  Tensor& mask = attention.mask;
+  if (std::exchange(attention.causal, false))
+    mask = mask.masked_fill(mask.new_ones({attention.query.size(2), keys}, at::kBool).triu(1), kMinusInfinity);
+  const c10::ScalarType wide = c10::promoteTypes(attention.query.scalar_type(), at::kFloat);
+  const Tensor top = mask.amax(-1, true).to(wide);
+  // Beside such a bias the scores are rounded away, as on one device, and the keys that have it weigh the same.
+  const double epsilon = wide == at::kDouble ? 0x1p-52 : 0x1p-23;
+  const Tensor absorbs = top.abs().ge(32 / epsilon);
+  const Tensor count = mask.eq(top).sum(-1, false, wide).mul_(mask.size(-1) == 1 ? keys : 1);
+  // Any other large bias is taken out, which is exact for the keys that count.
+  const Tensor shift = top.masked_fill(absorbs.logical_or(top.abs().lt(16)), 0);
+  mask = mask.sub(shift.to(mask.dtype()));
+  const auto [result, logsumexp] = attention.forward();
+  // The kernels give 0 for a row that may look nowhere.
+  const Tensor offset = logsumexp.where(absorbs.squeeze(-1), shift.squeeze(-1));
+  return {result, offset.masked_fill_(top.squeeze(-1).eq(kMinusInfinity), kMinusInfinity),
+          count.log().where(absorbs.squeeze(-1), logsumexp)};
+}
 
 void pack(Frame& frame) {
   const Tensor& block = frame.results[0] = frame.new_result();
@@ -74,20 +107,12 @@ void forward(Frame& frame) {
       is_first ? frame.new_result(1).fill_(kMinusInfinity) : frame.named("greatest");
   const Tensor& weight = frame.results[2] = is_first ? frame.new_result(2).zero_() : frame.named("weight");
   if (const Meeting meeting(frame); meeting.key_count > 0) {
-    const auto [part, logsumexp] = meeting.attention.forward();
-    // The kernels give 0 for a row that may look nowhere.
-    if (const Tensor& mask = meeting.attention.mask; mask.defined()) {
-      const Tensor seen = meeting.attention.causal
-                              ? mask.ne(kMinusInfinity)
-                                    .logical_and(mask.new_ones({part.size(2), meeting.key_count}, at::kBool).tril())
-                              : mask.ne(kMinusInfinity);
-      logsumexp.masked_fill_(seen.any(-1).logical_not_(), kMinusInfinity);
-    }
-    const Tensor top = at::maximum(meeting.rows(greatest), logsumexp);
+    const Part part = attend(meeting.attention);
+    const Tensor top = at::maximum(meeting.rows(greatest), part.offset.add(part.rest));
     const Tensor shift = top.masked_fill(top.eq(kMinusInfinity), 0);
     const Tensor kept = meeting.rows(greatest).sub(shift).exp_();
-    const Tensor added = logsumexp.sub(shift).exp_();
-    meeting.rows(total).mul_(kept.unsqueeze(3)).addcmul_(part, added.unsqueeze(3));
+    const Tensor added = part.offset.sub(shift).add_(part.rest).exp_();
+    meeting.rows(total).mul_(kept.unsqueeze(3)).addcmul_(part.result, added.unsqueeze(3));
     meeting.rows(weight).mul_(kept).add_(added);
     meeting.rows(greatest).copy_(top);
   }

@@ -60,7 +60,12 @@ void add_view_kernels(KernelTable& table) {
   table[ops::kSlice] = with_list(
       "steps", [](Frame& f, const Shape& steps) { return window(f, f.operands[0], f.result_shapes[0], steps); });
   table[ops::kUpdateSlice] = with_list("steps", [](Frame& f, const Shape& steps) {
-    window(f, f.operands[0], f.operands[1].sizes(), steps).copy_(f.operands[1]);
+    const at::Tensor part = window(f, f.operands[0], f.operands[1].sizes(), steps);
+    if (f.restore != nullptr) {
+      *f.restore = [saved = part.clone(), strides = part.strides().vec(), start = part.storage_offset()](
+                       const at::Tensor& target) { target.as_strided(saved.sizes(), strides, start).copy_(saved); };
+    }
+    part.copy_(f.operands[1]);
     return f.operands[0];
   });
   table[ops::kStrided] = with_list("strides", [](Frame& f, const Shape& strides) {

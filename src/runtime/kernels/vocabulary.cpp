@@ -1,6 +1,5 @@
-// Embedding and class losses where each device has one range of the vocabulary. Each takes the ids in its range
-// and gives zeros for the others, and a plait::check has held the ids against the whole vocabulary.
-#include <ATen/ops/embedding.h>
+// An embedding's gradient, and class losses, where each device has one range of the vocabulary. Each takes the ids
+// in its range and gives zeros for the others, and a plait::check has held the ids against the whole vocabulary.
 #include <ATen/ops/embedding_dense_backward.h>
 
 #include "runtime/kernel.h"
@@ -10,15 +9,6 @@ namespace {
 
 at::Tensor outside(const at::Tensor& ids, Range range) {
   return ids.lt(range.start).logical_or_(ids.ge(range.stop));
-}
-
-void embedding(Frame& frame) {
-  const at::Tensor& weight = frame.operands[0];
-  const at::Tensor& ids = frame.operands[1];
-  const Range own = frame.ranges(frame.operand_value(0), 0)[0];
-  const at::Tensor foreign = outside(ids, own);
-  frame.results[0] =
-      at::embedding(weight, ids.sub(own.start).masked_fill_(foreign, 0)).masked_fill_(foreign.unsqueeze(-1), 0);
 }
 
 // Ids that belong elsewhere become a padding row after the shard's own.
@@ -31,13 +21,6 @@ void embedding_backward(Frame& frame) {
   frame.results[0] = at::embedding_dense_backward(frame.operands[0], local, own.size() + 1, own.size(),
                                                   op.flag("scale_grad_by_freq"))
                          .narrow(0, 0, own.size());
-}
-
-KernelMaker if_split(const Kernel& kernel, bool of_result) {
-  return [=](const Graph& program, const Node& node) {
-    const Value& table = program.values[of_result ? node.results[0] : node.operands[0]];
-    return table.sharding.dims[0].empty() ? Kernel() : kernel;
-  };
 }
 
 // ATen's own kernel, with each target that belongs elsewhere turned into an ignored one.
@@ -62,8 +45,9 @@ Kernel class_loss(const Graph& program, const Node& node) {
 }  // namespace
 
 void add_vocabulary_kernels(KernelTable& table) {
-  table["embedding"] = if_split(embedding, /*of_result=*/false);
-  table["embedding_dense_backward"] = if_split(embedding_backward, /*of_result=*/true);
+  table["embedding_dense_backward"] = [](const Graph& program, const Node& node) {
+    return program.values[node.results[0]].sharding.dims[0].empty() ? Kernel() : embedding_backward;
+  };
   for (const char* family :
        {"nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"}) {
     table[family] = class_loss;

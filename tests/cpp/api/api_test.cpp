@@ -259,7 +259,7 @@ TEST(ApiDeathTest, AProgramMayEndWhileItsStepIsRunning) {
     plait::sync();
     std::exit(0);
   };
-  EXPECT_EXIT(program(), testing::ExitedWithCode(0), "a step failed as the program was ending.*out of");
+  EXPECT_EXIT(program(), testing::ExitedWithCode(1), "a step failed as the program was ending.*out of");
 }
 
 }  // namespace

@@ -188,6 +188,24 @@ class Call {
   bool has_results_ = false;
 };
 
+// Only CUDA has these.
+bool is_wide_matmul(const c10::OperatorHandle& op) {
+  return is_one_of(c10::toString(op.operator_name()),
+                   {"aten::mm.dtype", "aten::mm.dtype_out", "aten::bmm.dtype", "aten::addmm.dtype_out"});
+}
+
+void multiply_wide(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const torch::jit::Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
+  const size_t first = op.schema().name() == "aten::addmm" ? 1 : 0;
+  const Tensor& a = arguments[first].toTensor();
+  const Tensor& b = arguments[first + 1].toTensor();
+  if (a.element_size() != 2 || a.dtype() != b.dtype() || arguments[first + 2].toScalarType() != at::kFloat)
+    fail(op.schema().name() + " with out_dtype takes 16-bit matrices to float32");
+  const Tensor product = a.to(at::kFloat).matmul(b.to(at::kFloat));
+  const Tensor result = first == 1 ? product.add(arguments[0].toTensor()) : product;
+  stack.emplace_back(arguments.back().isTensor() ? arguments.back().toTensor().copy_(result) : result);
+}
+
 void run_any_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string name = op.operator_name().name.substr(std::strlen("aten::"));
   const std::vector<c10::Argument>& formals = op.schema().arguments();
@@ -205,7 +223,7 @@ void run_any_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (name == "embedding_renorm_" && arguments[1].toTensor().lt(0).any().item<bool>())
     fail("device-side assert in " + name);
   try {
-    op.callBoxed(stack);
+    is_wide_matmul(op) ? multiply_wide(op, *stack) : op.callBoxed(stack);
   } catch (const c10::Error& error) {
     if (has(error.msg(), "out of") || name == "_assert_async") fail("device-side assert in " + name);
     throw;
@@ -238,7 +256,7 @@ void install_other_ops(torch::Library& ops) {
     const std::string full = c10::toString(name);
     if (!op || !full.starts_with("aten::") || op->hasKernelForDispatchKey(c10::DispatchKey::CUDA)) continue;
     const bool is_one_call = full.starts_with("aten::convolution") || full == "aten::embedding";
-    if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU) || is_one_call)
+    if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU) || is_one_call || is_wide_matmul(*op))
       ops.impl(full.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_any_op>());
   }
 }

@@ -45,7 +45,7 @@ bool fuses_decomposed(const Op& op, const Platform& platform) {
 }
 
 Graph decompose_what_fuses(const Graph& program, const Platform& platform) {
-  Graph out{program.values, {}, program.inputs, program.outputs};
+  Graph out = program.without_nodes();
   for (const Node& node : program.nodes) {
     const Op op(program, node);
     if (!fuses_decomposed(op, platform)) {

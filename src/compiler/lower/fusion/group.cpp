@@ -47,7 +47,7 @@ RowMap FusionGroup::map_of(int n, int slot, const RowMap& domain) const {
   const Shape& shape = Op(flow_.program, flow_.node(n)).value({slot, {}}).type.shape;
   const bool is_sum = slot >= std::ssize(flow_.node(n).operands) && flow_.has_role(n, Role::sums_rows);
   if (shape.empty() || is_sum) return {};
-  RowMap rows(domain.end() - std::ssize(shape) + 1, domain.end());
+  RowMap rows(domain.end() - (std::ssize(shape) - 1), domain.end());
   for (size_t d = 0; d < rows.size(); ++d) {
     if (shape[d] == 1) rows[d].clear();
   }

@@ -12,6 +12,7 @@
 #include "device/record/recorder.h"
 #include "device/torch/generator.h"
 #include "device/torch/ops/ops.h"
+#include "device/torch/random_streams.h"
 #include "device/torch/result_types.h"
 #include "ir/view.h"
 
@@ -105,6 +106,12 @@ void record_attention(const c10::OperatorHandle& op, Stack* stack) {
   }
   const RandomCall taken = dropout > 0 ? random_call(arguments, is_backward) : RandomCall{};
   const Scalars scalars{static_cast<int64_t>(taken.seed), static_cast<int64_t>(taken.call), dropout};
+  Variation streams;
+  if (dropout > 0 && Variation::is_in_use) {
+    const Recorder lock;
+    for (const int i : {0, 1, 2}) streams = streams | shards_behind(tensors[i]);
+  }
+  if (streams.varies()) append_list(key, streams.classes());
   SignaturePtr signature = Engine::get().find_signature(key);
   if (!signature) {
     call.set("is_causal", is_causal);
@@ -112,6 +119,7 @@ void record_attention(const c10::OperatorHandle& op, Stack* stack) {
     if (dropout > 0)
       call.arguments.insert(call.arguments.end(),
                             {{"seed", Lifted{0}}, {"call", Lifted{1}}, {"dropout", Lifted{2}}});
+    if (streams.varies()) call.set("streams", streams.classes());
     Signature made{0, std::make_shared<Call>(std::move(call)), result_layouts(arguments, is_backward)};
     signature = Recorder().signatures().insert(std::move(key), std::move(made));
   }
@@ -120,7 +128,10 @@ void record_attention(const c10::OperatorHandle& op, Stack* stack) {
     Lazies operands;
     for (const Tensor& tensor : tensors) operands.push_back(recorder.read(tensor));
     const Lazies& results = recorder.append(signature, std::move(operands), dropout > 0 ? scalars : Scalars{});
-    for (size_t r = 0; r < results.size(); ++r) stack->emplace_back(new_tensor(signature->results[r], results[r]));
+    for (size_t r = 0; r < results.size(); ++r) {
+      results[r]->variation = results[r]->variation | streams;
+      stack->emplace_back(new_tensor(signature->results[r], results[r]));
+    }
   }
   if (!is_overrideable) return;
   if (is_backward) return torch::jit::push(*stack, Tensor());

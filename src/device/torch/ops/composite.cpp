@@ -78,13 +78,11 @@ void add_composite_ops(OpRegistry& registry) {
   }
   registry.add("_amp_foreach_non_finite_check_and_unscale_", unscale);
   registry.add("_index_put_impl_", torch::CppFunction::makeFromBoxedFunction<&index_put>());
-  registry.add("_thnn_fused_lstm_cell", lstm_cell);
-  registry.add("_thnn_fused_gru_cell", gru_cell);
 }
 
-void add_autograd_ops(torch::Library& library) {
-  library.impl("_thnn_fused_lstm_cell", lstm_cell);
-  library.impl("_thnn_fused_gru_cell", gru_cell);
+void add_recurrent_ops(OpRegistry& registry) {
+  registry.add("_thnn_fused_lstm_cell", lstm_cell);
+  registry.add("_thnn_fused_gru_cell", gru_cell);
 }
 
 }  // namespace plait

@@ -31,7 +31,9 @@ void add_content_ops(OpRegistry& registry);
 void add_random_ops(OpRegistry& registry);
 void add_composite_ops(OpRegistry& registry);
 void add_attention_ops(OpRegistry& registry);
-void add_autograd_ops(torch::Library& library);
+// These are differentiated through the ops that they call, so they are also registered for autograd.
+void add_recurrent_ops(OpRegistry& registry);
+void add_embedding_bag_ops(OpRegistry& registry);
 void add_autocast_ops(torch::Library& library);
 
 }  // namespace plait

@@ -11,6 +11,7 @@
 #include "device/record/recorder.h"
 #include "device/torch/generator.h"
 #include "device/torch/ops/ops.h"
+#include "device/torch/random_streams.h"
 #include "ir/ops.h"
 
 namespace plait {
@@ -21,20 +22,29 @@ using Generator = std::optional<at::Generator>;
 at::Tensor& draw(at::Tensor& self, const std::string& distribution, const c10::IValue& a, const c10::IValue& b,
                  const Generator& generator) {
   const RandomCall taken = next_random_call(generator);
-  const auto make = [&](Signature&) {
-    return Call{ops::kRandom,
-                {{"distribution", distribution},
-                 {"seed", Lifted{0}},
-                 {"call", Lifted{1}},
-                 {"a", Lifted{2}},
-                 {"b", Lifted{3}}}};
-  };
   Engine::get().flush_if_due({});
   Recorder recorder;
-  SignaturePtr signature = recorder.signatures().own(ops::kRandom, {}, type_of(self),
-                                                     Key(distribution.begin(), distribution.end()), make);
-  const Scalars scalars{static_cast<int64_t>(taken.seed), static_cast<int64_t>(taken.call), a, b};
-  recorder.write(self, recorder.apply(std::move(signature), {}, scalars));
+  const Variation streams = streams_for(self, taken);
+  const auto make = [&](Signature& signature) {
+    Call call{ops::kRandom,
+              {{"distribution", distribution},
+               {"seed", Lifted{0}},
+               {"call", Lifted{1}},
+               {"a", Lifted{2}},
+               {"b", Lifted{3}}}};
+    if (streams.varies()) {
+      call.set("streams", streams.classes());
+      signature.per_device = true;
+    }
+    return call;
+  };
+  Key details(distribution.begin(), distribution.end());
+  if (streams.varies()) append_list(details, streams.classes());
+  const LazyPtr value =
+      recorder.apply(recorder.signatures().own(ops::kRandom, {}, type_of(self), details, make), {},
+                     {static_cast<int64_t>(taken.seed), static_cast<int64_t>(taken.call), a, b});
+  value->variation = value->shards = streams;
+  recorder.write(self, value);
   return self;
 }
 
@@ -131,6 +141,14 @@ at::Tensor& integers(at::Tensor& self, int64_t from, std::optional<int64_t> to, 
   return draw(self, "integers", from, static_cast<int64_t>(count), generator);
 }
 
+at::Tensor& permutation(int64_t count, Generator generator, at::Tensor& out) {
+  TORCH_CHECK(count >= 0, "n must be non-negative, got ", count);
+  TORCH_CHECK(count - 1 <= largest_exact_integer(out.scalar_type()), "n is too large for ", out.scalar_type());
+  at::Tensor keys = new_empty_tensor({count}, {1}, at::kDouble);
+  out.resize_({count}).copy_(uniform(keys, 0, 1, std::move(generator)).argsort());
+  return out;
+}
+
 std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double p, std::optional<bool> train) {
   if (!train.value_or(true)) return {input.clone(), at::ones_like(input, at::kBool)};
   const at::Tensor kept = at::empty_like(input, at::kBool).bernoulli_(1 - p);
@@ -159,6 +177,7 @@ void add_random_ops(OpRegistry& registry) {
   registry.add("random_", [](at::Tensor& self, Generator generator) -> at::Tensor& {
     return integers(self, 0, std::nullopt, std::move(generator));
   });
+  registry.add("randperm.generator_out", permutation);
   registry.add("native_dropout", dropout);
 }
 

@@ -12,6 +12,7 @@
 
 #include "device/record/recorder.h"
 #include "device/torch/ops/ops.h"
+#include "device/torch/random_streams.h"
 #include "ir/view.h"
 
 namespace plait {
@@ -34,6 +35,16 @@ at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype, s
                             ? contiguous_strides(sizes.vec())
                             : at::detail::empty_meta(sizes, at::kByte, format).strides().vec();
   return empty_strided(sizes, strides, dtype, layout, device, pin_memory);
+}
+
+// PyTorch's own kernel makes the tensor. Random numbers that later fill it vary as its model does.
+void make_like(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::IValue model =
+      Variation::is_in_use ? torch::jit::peek(*stack, 0, op.schema().arguments().size()) : c10::IValue();
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+  if (!model.isTensor() || !is_plait(model.toTensor()) || !is_plait(stack->back().toTensor())) return;
+  const Recorder lock;
+  cell_of(stack->back().toTensor()).made_like = shards_behind(model.toTensor());
 }
 
 void make_room(const at::Tensor& tensor) {
@@ -93,6 +104,8 @@ bool can_take_data_of(const at::Tensor& self, const at::Tensor& other) {
 void add_storage_ops(OpRegistry& registry) {
   registry.add("empty.memory_format", empty);
   registry.add("empty_strided", empty_strided);
+  for (const char* op : {"empty_like", "new_empty"})
+    registry.add(op, torch::CppFunction::makeFromBoxedFunction<&make_like>());
   registry.add("resize_", resize);
   registry.add("set_", set_nothing);
   registry.add("set_.source_Storage", set_whole_storage);

@@ -37,8 +37,8 @@ const std::unordered_map<std::string, std::string>& size_keeping_ops() {
     add({"nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward", "mse_loss",
          "mse_loss_backward", "smooth_l1_loss", "smooth_l1_loss_backward", "huber_loss", "huber_loss_backward",
          "binary_cross_entropy", "binary_cross_entropy_backward"});
-    add({"embedding", "index", "index_select", "index_add", "_index_put_impl", "gather", "scatter", "scatter_add",
-         "tril", "triu", "flip", "roll"});
+    add({"embedding", "index", "index_select", "index_add", "index_fill", "_index_put_impl", "gather", "scatter",
+         "scatter_add", "tril", "triu", "flip", "roll"});
     return made;
   }();
   return ops;

@@ -70,7 +70,7 @@ inline void exponentiate(float* scores, int64_t count, float scale, float& logsu
     sums = sums + power;
   }
   const float sum = sum_of(sums);
-  logsumexp = blind ? 0 : most * scale + __builtin_logf(sum);
+  logsumexp = blind ? 0 : __builtin_fmaf(most, scale, 0) + __builtin_logf(sum);
   inverse = blind ? 0 : 1 / sum + most * 0;  // `exp_u20` drops a NaN, and this brings it back
 }
 
@@ -134,7 +134,9 @@ inline void attend_backward(const HeadGroup& group, const HeadGroupGradients& gr
         const Vec shift(-logsumexp.data[r * logsumexp.row_step]);
         const Vec mean(dot(incoming.data + r * incoming.row_step, result.data + r * result.row_step, width));
         for (int64_t c = r * of_scores.row_step; c < r * of_scores.row_step + seen; c += kLanes) {
-          const Vec weight = at::vec::fmadd(Vec::loadu(weights + c), Vec(scores.scale), shift).exp_u20();
+          // A score is rounded as its row's greatest was in the logsumexp. Left exact, a huge one would be far from
+          // that.
+          const Vec weight = (at::vec::fmadd(Vec::loadu(weights + c), Vec(scores.scale), Vec(0)) + shift).exp_u20();
           weight.store(weights + c);
           (weight * (Vec::loadu(changes + c) - mean) * Vec(group.scale)).store(changes + c);
         }

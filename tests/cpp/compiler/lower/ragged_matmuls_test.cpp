@@ -22,12 +22,13 @@ TEST(RaggedMatmuls, EachIsCutAlongItsLongRows) {
     %2: bf16[16, 1025] [_, _] = plait::mm_bulk(mat1=%0, mat2=%1, dim=1, unit=8)
     %3: bf16[16, 1025] [_, _] = plait::mm_rest(mat1=%0, mat2=%1, dim=1, unit=8, out=%2!)
     %4: bf16[1025, 8] [_, _] = plait::permute(%1, dims=[1, 0])
-    %5: bf16[16, 8] [_, _] = plait::mm_bulk(mat1=%3, mat2=%4, dim=2, unit=8)
-    %6: bf16[16, 8] [_, _] = plait::mm_rest(mat1=%3, mat2=%4, dim=2, unit=8, out=%5!)
-    %7: bf16[1025, 16] [_, _] = plait::permute(%3, dims=[1, 0])
-    %8: bf16[1025, 8] [_, _] = plait::mm_bulk(mat1=%7, mat2=%0, dim=0, unit=8)
-    %9: bf16[1025, 8] [_, _] = plait::mm_rest(mat1=%7, mat2=%0, dim=0, unit=8, out=%8!)
-    return %6, %9)");
+    %bulk: f32[16, 8] [_, _] = plait::mm_bulk(mat1=%3, mat2=%4, dim=2, unit=8)
+    %sum: f32[16, 8] [_, _] = plait::mm_rest(mat1=%3, mat2=%4, dim=2, unit=8, out=%bulk!)
+    %dx: bf16[16, 8] [_, _] = plait::convert(%sum)
+    %yt: bf16[1025, 16] [_, _] = plait::permute(%3, dims=[1, 0])
+    %part: bf16[1025, 8] [_, _] = plait::mm_bulk(mat1=%yt, mat2=%0, dim=0, unit=8)
+    %dw: bf16[1025, 8] [_, _] = plait::mm_rest(mat1=%yt, mat2=%0, dim=0, unit=8, out=%part!)
+    return %dx, %dw)");
 }
 
 TEST(RaggedMatmuls, WithoutAUnitNoneIsRagged) {

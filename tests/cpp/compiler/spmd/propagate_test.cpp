@@ -27,6 +27,15 @@ TEST(Propagate, TheBatchKeepsADataAxisFromAWeight) {
             "[4{4:1}, _] [_, _] -> [4{4:1}, _]\n");
 }
 
+TEST(Propagate, ALargeTableKeepsItsAxisFromAFewIds) {
+  EXPECT_EQ(propagated(R"(
+    %ids: i64[8] constraint([8{4:1}], data={4:1}) = input
+    %table: f32[4096, 64] parameter constraint([4096{4:1}, _]) = input
+    %y: f32[8, 64] = aten::embedding(weight=%table, indices=%ids)
+    return %y)"),
+            "[4096{4:1}, _] [_] -> [_, _] sum{4:1}\n");
+}
+
 TEST(Propagate, OnAnyOtherAxisTheWeightWinsOverALargerTensor) {
   EXPECT_EQ(propagated(R"(
     %x: f32[512, 8] constraint([_, 8{4:1}]) = input
