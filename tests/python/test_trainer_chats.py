@@ -144,6 +144,12 @@ def test_what_the_template_cannot_show_is_refused_with_its_file_and_line(tmp_pat
         rows_of(path, saved_tokenizer(tmp_path, CHATML), length=128)
 
 
+def test_a_turn_of_the_role_model_is_the_assistants(tmp_path):
+    record = {"messages": [user("Why?"), {"role": "model", "content": "So."}, user("No"), assistant("Yes.")]}
+    ((_, turns),) = read_back(write_lines(tmp_path / "a.jsonl", record), saved_tokenizer(tmp_path, CHATML))
+    assert turns == ["So.<|im_end|>", "Yes.<|im_end|>"]
+
+
 def test_a_turn_of_weight_0_is_shown_and_not_counted(tmp_path):
     unwanted = assistant("Wrong.", weight=0)
     records = [

@@ -70,6 +70,16 @@ def test_a_file_of_the_users_that_has_the_name_of_a_new_one_is_kept_beside_it(tm
     assert kept == {"tools.jinja": "", "tools.jinja.yours-1": "Mine."}
 
 
+def test_the_users_edit_to_an_exported_file_is_kept_beside_it(tmp_path):
+    export(llama(1), ByteTokenizer(), tmp_path)
+    os.utime(tmp_path / ".plait-files", (0, 0))  # as if that was long ago
+    (tmp_path / "generation_config.json").write_text("Edited.")
+    export(llama(1), ByteTokenizer(), tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.glob("*.yours-*")} == {
+        "generation_config.json.yours-1": "Edited."
+    }
+
+
 def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
     folder, outside = tmp_path / "model", tmp_path / "outside"
     folder.mkdir()

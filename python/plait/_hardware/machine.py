@@ -43,3 +43,8 @@ def memory_of_a_device() -> int:
     """The bytes that tensors may take of a running device's share of its GPU or of the host."""
     sharing = math.ceil(_C.devices_per_host() / (torch.cuda.device_count() if _on_gpus() else 1))
     return int(USABLE_MEMORY * torch.accelerator.get_memory_info()[1] / sharing)
+
+
+def most_memory_of_a_device() -> int:
+    """An upper bound. Processes may each see only their own GPU, so every device is taken to have a whole one."""
+    return torch.accelerator.get_memory_info()[1] if _on_gpus() else memory_of_a_device()

@@ -121,7 +121,8 @@ def _variables(fields: dict[str, Any], where: str) -> dict[str, Any]:
 def _message(given: Any, where: str) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InputError(f"{where} must have a 'role' and a 'content', but is {shown(given)}.")
-    message, role = _without_nulls(given), given["role"]
+    role = "assistant" if given["role"] == "model" else given["role"]  # as Gemini's records name it
+    message = _without_nulls(given) | {"role": role}
     # A template may know other roles, but takes a misspelt one for a new speaker whom the loss does not count.
     if role not in _ROLES and re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower() in (*_ROLES, ""):
         raise InputError(f"{where} has the role {role!r}. Write exactly one of {', '.join(_ROLES)}.")

@@ -59,7 +59,7 @@ def _install(draft: Path, folder: Path) -> None:
     old, new = _written_earlier(folder), _files_in(draft)
     for name in new:
         make_durable(draft / name)
-        if name not in old and os.path.lexists(folder / name):
+        if _is_edited(folder, name, draft) if name in old else os.path.lexists(folder / name):
             spare_names = (folder / f"{name}.yours-{number}" for number in itertools.count(1))
             (folder / name).rename(next(path for path in spare_names if not os.path.lexists(path)))
     _write_manifest(folder, old | new)
@@ -71,6 +71,14 @@ def _install(draft: Path, folder: Path) -> None:
     for name in old - new:
         (folder / name).unlink()
     _write_manifest(folder, new)
+
+
+def _is_edited(folder: Path, name: str, draft: Path) -> bool:
+    """Whether the user has changed a file that plait wrote. The manifest is the last that an export writes."""
+    path, manifest = folder / name, folder / _MANIFEST
+    if _WEIGHTS.fullmatch(name) or not manifest.exists() or path.stat().st_mtime <= manifest.stat().st_mtime:
+        return False
+    return path.read_bytes() != (draft / name).read_bytes()
 
 
 def _files_in(folder: Path) -> set[str]:

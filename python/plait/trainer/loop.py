@@ -72,7 +72,7 @@ class _Run:
         self._introduce()
         with stop_requests() as should_stop, hugging_face.plain_rows():
             if self.done == self.train.steps:
-                self._export_again()
+                self._export()  # the run may have been killed between its last checkpoint and its export
             else:
                 self._train(should_stop)
             in_any_process(False)  # a launcher ends the job once one process has left
@@ -177,12 +177,6 @@ class _Run:
         if self.history:
             self.history.make_durable()
         self.checkpoints.save(self.done, self.optimizer, self.rows_used)
-        self._export()
-
-    def _export_again(self) -> None:
-        """The run may have been killed between its last checkpoint and its export."""
-        # One process can read restored shards alone only once all have used them in a program.
-        torch.stack([tensor.any() for tensor in self.model.state_dict().values()]).tolist()
         self._export()
 
     def _export(self) -> None:

@@ -8,13 +8,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from transformers.utils import CONFIG_NAME, cached_file
 
 import plait
-from plait import _C
-from plait._hardware.machine import memory_of_a_device
+from plait._hardware.machine import most_memory_of_a_device
 from plait.explain import wording
 from plait.trainer import limits
 from plait.trainer.config import InputError, ModelSection, TrainSection
@@ -73,9 +71,7 @@ def state_bytes(module: nn.Module) -> int:
 
 def check_memory(model: Any, train: TrainSection, microbatches: int) -> None:
     """It counts only what no mesh can do without, so it refuses no run that could fit."""
-    # Processes may each see only their own GPU, so every device is taken to have a whole one.
-    each = torch.accelerator.get_memory_info()[1] if _C.local_gpus() else memory_of_a_device()
-    available = each * plait.global_runtime_device_count()
+    available = most_memory_of_a_device() * plait.global_runtime_device_count()
     have = f"but the devices have {wording.size(available)} in all"
     if (state := state_bytes(model) + sum(buffer.nbytes for buffer in model.buffers())) > available:
         raise InputError(
