@@ -108,7 +108,7 @@ installs:
 
 sanitize: build
 	tests/cpp/get_googletest.sh
-	tests/cpp/sanitize.sh
+	tests/cpp/sanitize.sh $(ARGS)
 
 # Needs clang with libFuzzer (on Debian: clang and libclang-rt-dev).
 FUZZ_SECONDS ?= 60

@@ -1,17 +1,19 @@
 """Seeded random programs, run side by side on the CPU and on the device.
 
-As a script: random_programs.py [COUNT [FIRST_SEED]]
+As a script, it runs many of each kind: plain, on hard 16-bit values, and under auto=True in one process and in two.
 """
 
+import argparse
 import math
 import random
-import sys
 import warnings
 
 import torch
 import torch.nn.functional as F  # noqa: F401 (the steps use it)
 
 import plait
+from hard_values import KINDS, harden, judge
+from job import Job
 from plait import _C
 from support import in_new_process, random_spec
 
@@ -46,16 +48,21 @@ class Program:
         self.has_stages = self.rng.random() < 0.3
         self.dtype = self.rng.choice([torch.float32, torch.float64])  # float64 is not fused
         self.leaves, self.variables, self.log, self.largest = [], [], [], 1
-        for _ in range(2):
-            self.new([self.rng.choice([1, 2, 3, 4, 5, 6, 8]) for _ in range(self.rng.randint(1, 4))])
+        self.marked = 0.8
+
+    def first_shape(self):
+        return [self.rng.choice([1, 2, 3, 4, 5, 6, 8]) for _ in range(self.rng.randint(1, 4))]
+
+    def values(self, shape):
+        values = torch.randn(tuple(shape), dtype=self.dtype, generator=self.generator)
+        return [values, values.to(plait.device())]
 
     def new(self, shape):
-        values = torch.randn(tuple(shape), dtype=self.dtype, generator=self.generator)
-        pair = [values, values.to(plait.device())]
+        pair = self.values(shape)
         if self.differentiable and self.rng.random() < 0.5:
             pair = [torch.nn.Parameter(t) for t in pair]
         self.log.append(f"new {list(shape)}")
-        if self.rng.random() < 0.8:
+        if self.rng.random() < self.marked:
             self.mark(pair)
         if self.differentiable:
             self.leaves.append([t.requires_grad_() for t in pair])
@@ -75,7 +82,8 @@ class Program:
         if self.rng.random() < 0.5:  # as parallelize does to a weight, and to what enters a layer
             _C.shard_parameter(pair[1], mesh._engine, within, [], stage)
         else:
-            self.variables.append([pair[0].clone(), _C.with_hint(pair[1], mesh._engine, within, stage)])
+            hinted = _C.with_hint(pair[1], mesh._engine, within, stage)
+            self.variables.append([pair[0].clone(), hinted, *(t.clone() for t in pair[2:])])
 
     def like(self, shape):
         """A variable that broadcasts to the shape."""
@@ -145,6 +153,18 @@ class Program:
         if pair[0].dim() > 0:
             self.apply("x.clone() @ y.clone()", pair, self.new([pair[0].shape[-1], self.rng.randint(1, 6)]))
 
+    def look_up(self, pair):
+        rng, shape = self.rng, pair[0].shape
+        if not shape:
+            return
+        d = rng.randrange(len(shape))
+        ids = f"torch.tensor({rng.sample(range(shape[d]), rng.randint(1, max(shape[d] // 2, 1)))}, device=x.device)"
+        picked = f"x.index_select({d}, {ids})"
+        options = [picked, f"x[{':, ' * d}{ids} - {shape[d]}]", f"x.clone().index_add_({d}, {ids}, {picked} * 2)"]
+        options += [f"x.clone().index_copy_({d}, {ids}, -{picked})", f"x.clone().index_fill_({d}, {ids}, 3)"]
+        options += [f"x.clone().gather({d}, ({picked} > 0).long() * {shape[d] - 1})"]
+        self.apply(rng.choice(options), pair)
+
     def check(self, pair):
         self.log.append(f"read {list(pair[0].shape)}")
         tolerance = 1e-9 if self.dtype == torch.float64 else 2e-4
@@ -160,15 +180,19 @@ class Program:
         if len(self.variables) > 2:
             self.variables = [other for other in self.variables if other is not pair]
 
-    def run(self):
+    def steps(self):
         steps = [self.view] * 6 + [self.write, self.compute, self.reduce, self.mark] * 3
-        steps += [self.multiply, self.multiply, self.sync, self.check, self.drop]
+        return [*steps, self.multiply, self.multiply, self.look_up, self.sync, self.check, self.drop]
+
+    def run(self):
+        for _ in range(2):
+            self.new(self.first_shape())
         for _ in range(self.rng.randint(4, 24)):
-            self.rng.choice(steps)(self.rng.choice(self.variables[-5:]))
+            self.rng.choice(self.steps())(self.rng.choice(self.variables[-5:]))
         outputs = [pair for pair in self.variables if pair[0].requires_grad]
         if outputs:
             self.log.append("backward")
-            for side in (0, 1):
+            for side in range(len(outputs[0])):
                 sum((pair[side] / 8).tanh().sum() for pair in outputs).backward()
         for pair in self.variables + [
             [leaf.grad for leaf in pair] for pair in self.leaves if pair[0].grad is not None
@@ -181,10 +205,11 @@ class ProgramOfChains(Program):
 
     def __init__(self, seed):
         super().__init__(seed)
-        self.dtype, self.leaves, self.variables, self.has_stages = torch.float32, [], [], False
-        for _ in range(2):
-            rows = [self.rng.randint(1, 4) for _ in range(self.rng.randint(0, 3))]
-            self.new([*rows, self.rng.choice([1, 5, 8, 16, 24, 40, 72])])
+        self.dtype, self.has_stages = torch.float32, False
+
+    def first_shape(self):
+        rows = [self.rng.randint(1, 4) for _ in range(self.rng.randint(0, 3))]
+        return [*rows, self.rng.choice([1, 5, 8, 16, 24, 40, 72])]
 
     def compute(self, pair):
         options = [
@@ -203,7 +228,7 @@ class ProgramOfChains(Program):
             width, ids = pair[0].shape[-1], "torch.arange(x.numel() // x.shape[-1], device=x.device) % x.shape[-1]"
             half, reduction = width // 2, self.rng.choice(["mean", "none", "sum"])
             options += [
-                f"F.layer_norm(x + y + torch.arange({width}, device=x.device), [{width}]) * y.clone()",
+                f"F.layer_norm(x + y + torch.arange({width}, device=x.device).to(x.dtype), [{width}]) * y.clone()",
                 "(x + y).log_softmax(-1) * 1",
                 "(x * 1) * torch.rsqrt((x * 1).pow(2).mean(-1, True) + 1)",
                 f"torch.cat([-x[..., {half}:], x[..., :{half}]], -1) * y.clone() + x",
@@ -217,23 +242,144 @@ class ProgramOfChains(Program):
             self.compute(self.rng.choice(self.variables[-3:]))
 
 
-def run_programs(first_seed, count):
+class OnHardValues:
+    """Makes a program one in 16 bits, with a third tensor in float64 for each variable."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.dtype, self.results = self.rng.choice([torch.bfloat16, torch.float16]), []
+        self.kinds = self.rng.sample(KINDS, 2)
+
+    def values(self, shape):
+        mild = torch.randn(tuple(shape), generator=self.generator)
+        values = harden(mild, self.rng.choice(self.kinds), self.dtype, self.rng)
+        return [values, values.to(plait.device()), values.double()]
+
+    def check(self, pair):
+        self.results.append([t.detach().to("cpu", copy=True) for t in pair])
+
+
+class HardProgram(OnHardValues, Program):
+    pass
+
+
+class HardChains(OnHardValues, ProgramOfChains):
+    pass
+
+
+class ProgramOfLayers(Program):
+    """For automatic sharding: data of several ranks meets weights with no annotation, which are then updated."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.differentiable, self.has_stages, self.marked = True, False, self.rng.choice([0, 0, 0.2])
+        self.batch, self.weights = self.rng.choice([1, 3, 4, 8]), []
+        plait.set_global_mesh(self.meshes[0])
+
+    def first_shape(self):
+        return [self.batch, *super().first_shape()[1:]]
+
+    def weight(self, shape):
+        self.weights.append([torch.nn.Parameter(t / 2) for t in self.values(shape)])
+        self.leaves.append(self.weights[-1])
+        return self.weights[-1]
+
+    def layer(self, pair):
+        rng, width = self.rng, self.rng.choice([2, 4, 6, 16])
+        labels = torch.randint(5, (self.batch, *rng.choice([[], [3]])), generator=self.generator)
+        labels, images = [labels, labels.to(plait.device())], self.values([self.batch, 2, 4, 4])
+        self.apply("F.embedding(x, y)", labels, self.weight([5, width]))
+        if rng.random() < 0.5:
+            embedded = self.variables[-1]
+            self.apply("F.conv2d(x, y, padding=1)", images, self.weight([width, 2, 3, 3]))
+            self.apply("x.reshape(len(x), -1, x.shape[-1])[:, 0, :, None, None] + y", embedded, self.variables[-1])
+        if pair[0].dim() > 0:
+            self.apply(
+                "F.linear(x.clone(), y, z).tanh() * 1",
+                pair,
+                self.weight([width, pair[0].shape[-1]]),
+                self.weight([width]),
+            )
+
+    def steps(self):
+        return [step for step in super().steps() if self.marked or step != self.mark] + [self.layer] * 5
+
+    def run(self):
+        super().run()
+        trained = [pair for pair in self.weights if pair[0].grad is not None]
+        # What one process alone keeps must not change what they all choose.
+        kept = [pair[1].detach().clone() for pair in trained] if plait.process_index() == 0 else []
+        for side in range(2 if trained else 0):
+            torch.optim.SGD([pair[side] for pair in trained], 0.1, momentum=0.9).step()
+        for pair in trained:
+            self.check([t.detach() for t in pair])
+        del kept
+
+
+def run_hard(seed, make):
+    programs = []
+
+    def run():
+        programs.append(make(seed))
+        programs[-1].run()
+        return [pair[1] for pair in programs[-1].results]
+
+    first = [run()]
+    eager, _, exact = zip(*programs[0].results, strict=True)
+    judge(lambda: first.pop() if first else run(), eager, exact)
+
+
+def run_programs(first_seed, count, kind="plain"):
     warnings.simplefilter("ignore")
-    for seed in range(first_seed, first_seed + count):
-        program = ProgramOfChains(seed) if seed % 4 == 3 else Program(seed)
+    if kind == "auto":
+        plait.use_spmd(auto=True)
+    for seed in range(int(first_seed), int(first_seed) + int(count)):
+        log = []
+
+        def make(seed, log=log):
+            kinds = {"plain": [Program] * 3 + [ProgramOfChains], "hard": [HardProgram, HardChains]}
+            choices = kinds.get(kind, [ProgramOfLayers] * 3 + [Program])
+            program = choices[seed % len(choices)](seed)
+            log.clear()
+            program.log = log
+            return program
+
         try:
-            program.run()
+            run_hard(seed, make) if kind == "hard" else make(seed).run()
         except Exception as error:
-            steps = "\n".join(program.log)
+            steps = "\n".join(log)
             raise AssertionError(
-                f"seed {seed} on {plait.global_runtime_device_count()} devices:\n{steps}"
+                f"{kind} seed {seed} on {plait.global_runtime_device_count()} devices:\n{steps}"
             ) from error
     return count
 
 
+def run_in_two_processes(devices, first_seed, count, kind):
+    import random_programs  # as a script, this module has no name that a job could import
+
+    with Job(random_programs.run_programs, 2, devices, first_seed, count, kind, PLAIT_TIMEOUT="60") as job:
+        results = job.finish(seconds=200 + count)
+    assert all(status == 0 for status, _ in results), "\n".join(output for _, output in results)
+    return count
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    totals = {"plain": 10_000, "hard": 4000, "auto": 2000, "auto-in-two": 2000}
+    parser.add_argument("--kinds", nargs="+", choices=totals, default=list(totals))
+    parser.add_argument("--count", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    for kind in options.kinds:
+        counts = [4, 6, 2, 8] if kind == "auto-in-two" else [4, 6, 2, 3, 12]
+        share = math.ceil((options.count or totals[kind]) / len(counts))
+        for i, devices in enumerate(counts):
+            if kind == "auto-in-two":
+                run_in_two_processes(devices // 2, options.seed + i * share, share, "auto")
+            else:
+                in_new_process(devices, run_programs, options.seed + i * share, share, kind)
+        print(f"{kind}: {share * len(counts)} programs gave the CPU's results.", flush=True)
+
+
 if __name__ == "__main__":
-    total, first = [int(text) for text in sys.argv[1:]] + [10_000, 0][len(sys.argv) - 1 :]
-    counts = [4, 6, 2, 3, 12]
-    share = math.ceil(total / len(counts))
-    done = sum(in_new_process(n, run_programs, first + i * share, share) for i, n in enumerate(counts))
-    print(f"{done} programs gave the CPU's results.")
+    main()

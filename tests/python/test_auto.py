@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import plait
 from job import run_job
+from random_programs import run_programs
 from support import in_new_process, llama, put, relative_error
 from test_llama import Training
 from test_models import MODELS, build, check_model
@@ -174,3 +175,62 @@ def test_the_cap_holds_in_every_step_and_after_a_restore(tmp_path):
 def test_a_cap_needs_auto():
     with pytest.raises(ValueError, match="needs auto=True"):
         plait.use_spmd(memory_cap=1)
+
+
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.convolution = nn.Embedding(10, 8), nn.Conv2d(3, 8, 3)
+
+    def forward(self, labels, images):
+        return self.table(labels)[:, :, None, None] + self.convolution(images)
+
+
+def train_on_data_of_two_ranks():
+    start()
+    reference, batch = Conditioned(), (torch.randint(10, (8,)), torch.randn(8, 3, 6, 6))
+    model = copy.deepcopy(reference).to("plait")
+    for side, inputs in (reference, batch), (model, [put(t) for t in batch]):
+        for _ in range(3):
+            side(*inputs).square().mean().backward()
+            torch.optim.SGD(side.parameters(), 0.1).step()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert relative_error(ours, theirs) < 1e-5
+
+
+def test_data_of_different_ranks_meets_the_weights():
+    in_new_process(4, train_on_data_of_two_ranks)
+
+
+def keep_clones_on_rank_0():
+    """Near the cap, what fits depends on whether the old weights are kept."""
+    reference = wide_llama()
+    state = 4 * sum(p.nbytes for p in reference.parameters())
+    for cap in 5 * state // 8, 7 * state // 8, 9 * state // 8, 3 * state // 2:
+        start(cap)
+        sides = copy.deepcopy(reference), copy.deepcopy(reference).to("plait")
+        expected, actual = map(Training, sides)
+        for ids in torch.randint(128, (2, 8, 32)):
+            kept = [p.detach().clone() for p in sides[1].parameters() if plait.process_index() == 0]
+            assert actual.step(ids) == pytest.approx(expected.step(ids), rel=1e-4)
+            del kept
+
+
+def test_what_one_process_keeps_does_not_change_its_choice():
+    run_job(keep_clones_on_rank_0, 2, 2)
+
+
+def check_every_model():
+    start(x=2, y=2)
+    for class_name, settings, make_inputs in MODELS.values():
+        check_model(build(class_name, settings), make_inputs(), lambda model, *_: model.to("plait"))
+
+
+def test_every_model_in_one_process_and_in_two():
+    in_new_process(4, check_every_model)
+    run_job(check_every_model, 2, 2)
+
+
+def test_random_programs_in_one_process_and_in_two():
+    assert in_new_process(6, run_programs, 0, 80, "auto") == 80
+    run_job(run_programs, 2, 2, 100, 60, "auto")

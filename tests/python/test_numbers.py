@@ -165,6 +165,29 @@ def test_a_slice_of_pytorchs_op_samples():
     assert sum(kind in ("split", "gathered") for kind, _ in results.values()) >= 0.97 * len(results)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("dtype", "first"), [(torch.bfloat16, 1), (torch.float16, 2)])
+def test_a_slice_of_the_op_samples_on_hard_values(dtype, first):
+    results = sweep(list(entries())[first::3], seed=1, most_samples=3, dtype=dtype)
+    assert {name: why for name, (kind, why) in results.items() if kind == "wrong"} == {}
+    assert sum(kind in ("split", "gathered") for kind, _ in results.values()) >= 0.75 * len(results)
+
+
+@pytest.mark.parametrize(("devices", "first_seed"), [(4, 0), (6, 1000)])
+def test_random_programs_on_hard_values(devices, first_seed):
+    assert in_new_process(devices, run_programs, first_seed, 200, "hard") == 200
+
+
+def test_the_audit_finds_partial_results_that_are_rounded():
+    try:
+        plait.use_spmd(round_partials=True)
+        with pytest.raises(AssertionError, match="hard seed") as caught:
+            run_programs(0, 200, "hard")
+    finally:
+        plait.use_spmd(round_partials=False)
+    assert str(caught.value.__cause__).startswith("result 0 of aten.")
+
+
 @pytest.mark.parametrize("rows", [("x",), (None,)])
 @pytest.mark.parametrize("count", [512, 515])
 def test_replicas_share_a_large_product(mesh, rows, count):
