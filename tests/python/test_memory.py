@@ -36,7 +36,8 @@ def test_fsdp_holds_its_share_and_checkpointing_drops_the_activations():
 
 def accumulation_peaks():
     model = plait.parallelize(llama(2), plait.make_mesh(fsdp=2))
-    return [activation_bytes(model, torch.randint(128, (count, 2, 8))) for count in (2, 12)]
+    # Beside rows this long, a few gradients held for a slower peer are small, and twelve sets of them are not.
+    return [activation_bytes(model, torch.randint(128, (count, 2, 128))) for count in (2, 12)]
 
 
 def test_accumulated_gradients_are_added_as_they_come():
