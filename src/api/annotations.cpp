@@ -40,6 +40,15 @@ Stage stage_on(const Mesh& mesh, std::optional<int64_t> index) {
 
 bool is_weight(const at::Tensor& tensor) { return base_of(tensor).is_leaf() && base_of(tensor).requires_grad(); }
 
+// An activation of a process that has data of its own is split over that process's devices alone.
+Sharding within_process(const Sharding& sharding, const at::Tensor& tensor) {
+  const Axes processes = Recorder().process_axes();
+  if (processes.empty()) return sharding;
+  std::vector<Axes> axes;
+  for (const Tiling& tiling : sharding.dims) axes.push_back(without(axes_of(tiling), processes));
+  return Sharding::of_axes(tensor.sizes().vec(), axes);
+}
+
 // The constraint, and whether it is a parameter's. A bad spec is refused before a wrong device.
 std::pair<ConstraintPtr, bool> checked_mark(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& spec,
                                             std::optional<bool> said_parameter, const std::string& caller) {
@@ -47,14 +56,17 @@ std::pair<ConstraintPtr, bool> checked_mark(const at::Tensor& tensor, const Mesh
   const bool parameter = said_parameter ? *said_parameter : is_weight(tensor);
   ConstraintPtr constraint = constraint_for(type_of(tensor), mesh, spec, parameter, caller);
   check_on_device(tensor, caller);
-  return {std::move(constraint), parameter};
+  if (parameter) return {std::move(constraint), true};
+  const Sharding own = within_process(constraint->sharding, tensor);
+  if (own == constraint->sharding) return {std::move(constraint), false};
+  return {std::make_shared<Constraint>(own, shared_axes(own.tiled_axes(), constraint->data_axes)), false};
 }
 
 Sharding leading_sharding(const at::Tensor& tensor, const Mesh& mesh, PartitionSpec leading) {
   const bool has_sequence = tensor.is_floating_point() ? tensor.dim() == 3 : tensor.dim() >= 2;
   leading.resize(has_sequence ? 2 : 1);
   leading.resize(tensor.dim());
-  return mesh.sharding(leading, tensor.sizes().vec(), "parallelize");
+  return within_process(mesh.sharding(leading, tensor.sizes().vec(), "parallelize"), tensor);
 }
 
 // Not the stand-ins of vmap and torch.func.grad.

@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
-#include <unistd.h>
 
 #include <charconv>
 #include <cstdlib>
@@ -64,7 +63,7 @@ void fail_instead_of_succeeding(int status, void* /*argument*/) {
 struct StopAtExit {
   ~StopAtExit() {
     try {
-      if (gettid() == getpid()) stop_runtime("");
+      if (is_main_thread()) stop_runtime("");
     } catch (const std::exception& error) {
       std::cerr << "plait: a step failed as the program was ending: " << error.what() << "\n";
     }

@@ -1,4 +1,5 @@
 #include "api/annotations.h"
+#include "api/separate.h"
 #include "bindings/bindings.h"
 #include "bindings/released.h"
 #include "plait/plait.h"
@@ -48,6 +49,11 @@ void bind_tensors(py::module_& module) {
   module.def("from_local_shards", released(from_local_shards));
   module.def("picture_of_tensor", released<Picture, const at::Tensor&, PictureOptions>(picture_of));
   module.def("picture_of_text", released<Picture, const std::string&, const PictureOptions&>(picture_of));
+
+  module.def("separate_processes", released<void>(separate_processes));
+  module.def("are_processes_separate", released(are_processes_separate));
+  module.def("average_gradient", released(average_gradient));
+  module.def("fingerprint_of_content", released(fingerprint_of_content));
 
   module.def("is_per_device", released(is_per_device));
   module.def("to_per_device", released(enable_manual_sharding));

@@ -28,7 +28,7 @@ ValueId Graph::add_input(Value value) { return inputs.emplace_back(add_value(std
 bool is_view(const Node& node) {
   if (node.is(ops::kReshard)) return collective_of(node)->kind == Collective::Kind::none;
   return std::ranges::any_of(std::array{ops::kReshape, ops::kPermute, ops::kExpand, ops::kSlice, ops::kStrided,
-                                        ops::kToPerDevice, ops::kFromPerDevice},
+                                        ops::kToPerDevice, ops::kFromPerDevice, ops::kSumProcesses},
                              [&](const char* op) { return node.is(op); });
 }
 

@@ -72,9 +72,11 @@ struct Graph {
   std::vector<ValueId> outputs;
   // The user's choice to round each device's partial result of a 16-bit op, which is otherwise kept in float32.
   bool rounds_partials = false;
+  // If each process has a graph of its own, the axes that tell them apart. See compiler/spmd/separate.h.
+  Axes process_axes{};
 
   // For a pass that writes the nodes anew.
-  Graph without_nodes() const { return {values, {}, inputs, outputs, rounds_partials}; }
+  Graph without_nodes() const { return {values, {}, inputs, outputs, rounds_partials, process_axes}; }
   // The dtype of a partial sum or product whose result has `dtype`.
   DType partial_type(DType dtype) const { return rounds_partials ? dtype : accumulation_type(dtype); }
 

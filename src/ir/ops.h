@@ -71,6 +71,10 @@ inline constexpr const char* kRingAttentionBackward = "plait::ring_attention_bac
 // are. The sharding is that of `size`, and the result's constraint.
 inline constexpr const char* kToPerDevice = "plait::to_per_device";
 inline constexpr const char* kFromPerDevice = "plait::from_per_device";
+// Both (self). The first gathers a value from the other processes, and becomes a reshard. The second takes each
+// process's own value for its part of a partial sum, whose sharding is the result's constraint.
+inline constexpr const char* kToProcess = "plait::to_process";
+inline constexpr const char* kSumProcesses = "plait::sum_processes";
 // (values): a per-device integer.
 inline constexpr const char* kDeviceConstant = "plait::device_constant";
 

@@ -401,6 +401,8 @@ class GraphParser {
       node.gathered = true;
     } else if (in_.accept("updates_parameter")) {
       node.updates_parameter = true;
+    } else if (in_.accept("per_process")) {
+      node.scope.per_process = true;
     } else if (option("microbatch")) {
       node.scope.microbatch = index();
     } else if (option("module")) {

@@ -25,8 +25,8 @@
 //   sources
 //   {...}                              the body of a fused op
 //
-// After a call come any of `pointwise`, `may_fail`, `gathered`, `updates_parameter`, the phase, `microbatch`,
-// `module`, `origin` and `line`. The origin's default is the node's own place.
+// After a call come any of `pointwise`, `may_fail`, `gathered`, `updates_parameter`, the phase, `per_process`,
+// `microbatch`, `module`, `origin` and `line`. The origin's default is the node's own place.
 #pragma once
 
 #include <string_view>

@@ -179,6 +179,7 @@ class Printer {
     if (node.gathered) text += " gathered";
     if (node.updates_parameter) text += " updates_parameter";
     if (node.scope.phase != Phase::forward) text += concat(" ", to_string(node.scope.phase));
+    if (node.scope.per_process) text += " per_process";
     if (node.scope.microbatch != 0) text += concat(" microbatch=", node.scope.microbatch);
     if (node.scope.module != ModuleName::unknown) text += " module=" + in_quotes(to_string(node.scope.module));
     if (node.origin != place) text += concat(" origin=", node.origin);

@@ -20,6 +20,8 @@ struct Scope {
   // From 0 in each graph. Forward passes with no backward pass between them share a number.
   int microbatch = 0;
   Phase phase = Phase::forward;
+  // The process runs it on data of its own, so it is split over no axis of `Graph::process_axes`.
+  bool per_process = false;
 
   bool operator==(const Scope&) const = default;
 };

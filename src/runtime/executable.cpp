@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "compiler/ops/op_info.h"
 #include "ir/ops.h"
 
@@ -30,6 +31,32 @@ PreparedNode::Local localize(const Graph& program, const Node& node, int64_t dev
   return local;
 }
 
+Key key_of_exchange(const Graph& program, const Node& node) {
+  const Value& source = program.values[node.operands[0]];
+  Key key{static_cast<int64_t>(source.type.dtype), static_cast<int64_t>(program.type(node.results[0]).dtype)};
+  append_key(key, *collective_of(node));
+  append_list(key, source.type.shape);
+  append_key(key, source.sharding);
+  append_key(key, program.values[node.results[0]].sharding);
+  return key;
+}
+
+// Numbers the exchanges between processes, and gives `Executable::common_part`.
+uint64_t number_remote_exchanges(Executable& executable, const Topology& topology) {
+  const Graph& program = executable.program;
+  Key key;
+  for (const auto& [kind, n] : executable.instructions) {
+    if (kind != Instruction::Kind::start || !executable.nodes[n].exchange->crosses_processes) continue;
+    executable.nodes[n].remote_index = static_cast<int>(key.size());
+    key.push_back(static_cast<int64_t>(hash_of(key_of_exchange(program, program.nodes[n]))));
+  }
+  for (const ValueId id : program.outputs) {
+    const Sharding& sharding = program.values[id].sharding;
+    if (!independent(sharding.axes(), topology.process_axes())) append_key(key, sharding);
+  }
+  return hash_of(key);
+}
+
 // The layers of a model repeat their reshards, and planning one takes time for every pair of devices.
 class ExchangePlanner {
  public:
@@ -37,13 +64,7 @@ class ExchangePlanner {
 
   std::shared_ptr<const ExchangePlan> plan(const Graph& program, const Node& node) {
     if (!node.is(ops::kReshard)) return make(program, node);
-    const Value& source = program.values[node.operands[0]];
-    Key key{static_cast<int64_t>(source.type.dtype), static_cast<int64_t>(program.type(node.results[0]).dtype)};
-    append_key(key, *collective_of(node));
-    append_list(key, source.type.shape);
-    append_key(key, source.sharding);
-    append_key(key, program.values[node.results[0]].sharding);
-    auto& known = reshards_[key];
+    auto& known = reshards_[key_of_exchange(program, node)];
     return known ? known : known = make(program, node);
   }
 
@@ -122,6 +143,7 @@ Executable::Executable(Schedule schedule, const Topology& topology, const Backen
       instructions.push_back(instruction);
     }
   }
+  if (topology.process_count > 1) common_part = number_remote_exchanges(*this, topology);
 }
 
 }  // namespace plait

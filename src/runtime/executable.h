@@ -36,6 +36,8 @@ struct PreparedNode {
   Kernel kernel;
   std::shared_ptr<const ExchangePlan> exchange;
   int exchange_index = -1;
+  // Among those between processes, in the order of their starts.
+  int remote_index = -1;
   bool can_be_undone = false;
   c10::SmallVector<Use, 3> operands;
   c10::SmallVector<Use, 1> results;
@@ -62,6 +64,9 @@ struct Executable {
   // The schedule's, with each `free` folded into the node before it.
   std::vector<Instruction> instructions;
   int exchange_count = 0;
+  // A hash of the exchanges between processes and of the results that are split over them. Processes whose programs
+  // differ only in the rest can run them together.
+  uint64_t common_part = 0;
   // Which of the commits a first run takes.
   Instruction::Kind first_commit = Instruction::Kind::commit;
   // By kind of commit and by local device.

@@ -195,7 +195,8 @@ const PreparedNode::Local& Execution::local_of(int n, const Run& run) const {
 }
 
 Exchange Execution::exchange_at(int n, const Run& run) const {
-  return {executable_->nodes[n].exchange_index, *executable_->nodes[n].exchange, run.device, run.stream};
+  const PreparedNode& node = executable_->nodes[n];
+  return {node.exchange_index, node.remote_index, *node.exchange, run.device, run.stream};
 }
 
 void Execution::start(int n, Run& run) {

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <atomic>
 
@@ -50,5 +51,7 @@ void use_threads(int count) {
   omp_set_num_threads(count);
   if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(count);
 }
+
+bool is_main_thread() { return gettid() == getpid(); }
 
 }  // namespace plait

@@ -25,4 +25,6 @@ class PoliteThreads {
   bool changed_;
 };
 
+bool is_main_thread();
+
 }  // namespace plait

@@ -18,6 +18,7 @@ struct Topology {
   int64_t process_of(int64_t device) const { return device / local_count; }
   bool is_local(int64_t device) const { return process_of(device) == process; }
   auto local_devices() const { return std::views::iota(first_device(), first_device() + local_count); }
+  Axes process_axes() const { return joined({{local_count, process_count}}); }
   Target target() const { return Target(*platform, local_count, process_count); }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/message.h"
 #include "compiler/analysis/cost.h"
 #include "ir/ops.h"
 
@@ -68,18 +69,52 @@ bool changes_stage(const Graph& program, const Node& collective) {
   return stage_of(program, collective) != program.values[collective.operands[0]].sharding.stage;
 }
 
-// By node: the collectives that start just before it. It may be one of them.
-std::vector<std::vector<int>> place_starts(const Graph& program, const Times& times) {
-  std::vector<std::vector<int>> starts(program.nodes.size());
+// The results of the collectives between processes that have graphs of their own.
+std::vector<ValueId> common_collectives(const Graph& program) {
+  std::vector<ValueId> results;
+  for (const Node& node : program.nodes) {
+    if (!program.process_axes.empty() && collective_of(node) != nullptr && !node.scope.per_process)
+      results.push_back(node.results[0]);
+  }
+  return results;
+}
+
+struct Starts {
+  // By node: the collectives that start just before it. It may be one of them.
+  std::vector<std::vector<int>> before;
+  // The node before which the last common collective starts, or -1.
+  int last_common = -1;
+};
+
+// The `common` collectives start in the order given, whatever the times, which differ between the processes.
+Starts place_starts(const Graph& program, const Times& times, const std::vector<ValueId>& common) {
+  const auto count = static_cast<int>(program.nodes.size());
   std::vector<int> ready_at(program.values.size());
-  for (int n = 0; n < std::ssize(program.nodes); ++n) {
+  std::vector<int> places(count, -1);
+  for (int n = 0; n < count; ++n) {
     const Node& node = program.nodes[n];
     for (const ValueId result : node.results) ready_at[result] = n + 1;
     if (collective_of(node) == nullptr) continue;
     // The stage that gives must not go on to other work first.
     const int wanted =
         changes_stage(program, node) ? 0 : std::min(n, times.node_at(times.before[n] - times.window[n]));
-    starts[std::max(ready_at[node.operands[0]], wanted)].push_back(n);
+    places[n] = std::max(ready_at[node.operands[0]], wanted);
+  }
+  int latest = count;
+  for (const ValueId result : common | std::views::reverse) {
+    int& place = places[ready_at[result] - 1];
+    place = latest = std::min(place, latest);
+  }
+  Starts starts{std::vector<std::vector<int>>(count)};
+  for (const ValueId result : common) {
+    const int n = ready_at[result] - 1;
+    starts.last_common = std::max({starts.last_common, places[n], ready_at[program.nodes[n].operands[0]]});
+    PLAIT_ASSERT(starts.last_common <= n);
+    starts.before[starts.last_common].push_back(n);
+    places[n] = -1;
+  }
+  for (int n = 0; n < count; ++n) {
+    if (places[n] >= 0) starts.before[places[n]].push_back(n);
   }
   return starts;
 }
@@ -101,10 +136,13 @@ std::vector<std::vector<ValueId>> last_uses(const Graph& program) {
 
 // The nodes before which the two commits stand. The first follows the last node that can refuse its data, and the
 // late one is as late as leaves the parameters unwritten.
-std::pair<int, int> commit_points(const Graph& program, const Target& target) {
+//
+// Processes wait for each other there. If their schedules differ, none may have a collective yet to start.
+std::pair<int, int> commit_points(const Graph& program, const Target& target, int last_common_start) {
   const std::vector<Node>& nodes = program.nodes;
-  const auto early =
-      static_cast<int>(nodes.rend() - std::ranges::find_if(nodes.rbegin(), nodes.rend(), &Node::may_fail));
+  const int early = std::max(
+      last_common_start + 1,
+      static_cast<int>(nodes.rend() - std::ranges::find_if(nodes.rbegin(), nodes.rend(), &Node::may_fail)));
   const int late =
       std::max(early, static_cast<int>(std::ranges::find_if(nodes, &Node::updates_parameter) - nodes.begin()));
   // Processes may differ in what they have run before. Queued kernels should cover the wait for a check's verdict.
@@ -116,11 +154,12 @@ std::pair<int, int> commit_points(const Graph& program, const Target& target) {
 }  // namespace
 
 Schedule schedule(Graph program, const Target& target) {
+  const std::vector<ValueId> common = common_collectives(program);
   delay_reductions(program, Times(program, target));
   const Times times(program, target);
-  const std::vector<std::vector<int>> starts = place_starts(program, times);
+  const Starts starts = place_starts(program, times, common);
   const std::vector<std::vector<ValueId>> freed = last_uses(program);
-  const auto [early, late] = commit_points(program, target);
+  const auto [early, late] = commit_points(program, target, starts.last_common);
   const auto count = static_cast<int>(program.nodes.size());
 
   std::vector<Instruction> order;
@@ -129,7 +168,7 @@ Schedule schedule(Graph program, const Target& target) {
     if (n == early) order.push_back({commit});
     if (n == late && late != early) order.push_back({late_commit});
     if (n == count) break;
-    for (const int later : starts[n]) {
+    for (const int later : starts.before[n]) {
       order.push_back({start, later});
       // Delay a send so that it can share a bucket, but keep a third of the gap for overlap.
       const int deadline = std::clamp(times.node_at((times.before[n] + 2 * times.before[later]) / 3), n, later);

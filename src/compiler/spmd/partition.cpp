@@ -33,6 +33,7 @@ class Partitioner {
 
   Graph run() {
     out_.rounds_partials = graph_.rounds_partials;
+    out_.process_axes = graph_.process_axes;
     for (const ValueId input : graph_.inputs) {
       out_.inputs.push_back(define(input, input_sharding(input)));
       out_.values.back().annotated_at = graph_.values[input].annotated_at;
@@ -268,14 +269,23 @@ class Partitioner {
       return add_constraint(source, obtain(source.operands[0], needs[0]));
     }
 
+    // No earlier copy serves, since another process may have none.
+    if (const ValueId operand = source.is(ops::kToProcess) ? source.operands[0] : -1; operand >= 0) {
+      reduce_partial(operand);
+      const Sharding own = assignment_.result_sharding(graph_, at_, 0);
+      copies_[source.results[0]] = {{reshard(operand, home(operand), own), at_}};
+      return;
+    }
+
     Node node = node_for(source, local_call(source.call, chosen), {}, {});
     node.first_scalar = source.first_scalar;
-    node.may_fail = !chosen.rule || chosen.rule->may_fail;
+    const bool keeps_shards = source.is(ops::kToPerDevice) || source.is(ops::kSumProcesses);
+    node.may_fail = chosen.rule ? chosen.rule->may_fail : !source.is(ops::kSumProcesses);
     node.updates_parameter = updates_parameter(source);
     const std::optional<std::vector<Sharding>> carried = carried_sum();
     for (size_t i = 0; i < needs.size(); ++i) {
       const ValueId operand = source.operands[i];
-      node.gathered |= !chosen.rule && !source.is(ops::kToPerDevice) && sharding(home(operand)).is_tiled();
+      node.gathered |= !chosen.rule && !keeps_shards && sharding(home(operand)).is_tiled();
       node.operands.push_back(carried ? home(operand) : obtain(operand, needs[i]));
     }
     for (int r = 0; r < std::ssize(source.results); ++r) {

@@ -18,6 +18,7 @@ class Propagator {
         neighbours_(users_of(graph)),
         weight_(weight_flags(graph)),
         constant_(graph.values.size()),
+        gathered_(graph.values.size()),
         dirty_(graph.nodes.size()) {
     for (const Value& value : graph.values) out_.values.push_back(Sharding::replicated(value.type.rank()));
     for (const ValueId id : graph.inputs) {
@@ -55,6 +56,7 @@ class Propagator {
     const bool of_constants =
         std::ranges::all_of(node.operands, [&](ValueId id) { return static_cast<bool>(constant_[id]); });
     bool per_device = node.is(ops::kFromPerDevice);
+    for (const ValueId result : node.results) gathered_[result] = node.is(ops::kToProcess);
     for (const ValueId result : node.results) {
       neighbours_[result].push_back(n);
       constant_[result] = of_constants && !graph_.values[result].constraint;
@@ -95,7 +97,7 @@ class Propagator {
 
   bool is_closed(ValueId id) const {
     const Value& value = graph_.values[id];
-    return value.per_device || (value.constraint && !value.constraint->open);
+    return value.per_device || gathered_[id] || (value.constraint && !value.constraint->open);
   }
 
   // Shows the part of each constraint that belongs to this priority.
@@ -141,19 +143,28 @@ class Propagator {
   void visit(int n, bool full_only) {
     const Node& node = graph_.nodes[n];
     OpSharding& chosen = out_.ops[n];
+    if (node.is(ops::kToProcess)) {
+      const Sharding own = without(out_.values[node.operands[0]], graph_.process_axes);
+      if (std::exchange(out_.values[node.results[0]], own) != own) wake(node.results[0]);
+    }
     if (!chosen.rule) return;
     const Rule& rule = *chosen.rule;
     bool changed = false;
     for (const int slot : slot_orders_[n]) {
       const Sharding& sharding = out_.values[value_in(node, slot)];
       if (!sharding.is_tiled() || (full_only && !has_every_factor(rule, slot))) continue;
-      changed |= extend_op(chosen, slot, sharding);
+      changed |= extend_op(chosen, slot, allowed(node, sharding));
     }
     if (!changed) return;
     for (int slot = 0; slot < std::ssize(rule.dims); ++slot) {
       const ValueId id = value_in(node, slot);
       if (!is_closed(id) && extend_value(id, rule.sharding_of(rule.dims[slot], chosen.tilings))) wake(id);
     }
+  }
+
+  // A node's operand may be on the host, where it is laid out for a common node too.
+  const Sharding& allowed(const Node& node, const Sharding& sharding) {
+    return node.scope.per_process ? scratch_ = without(sharding, graph_.process_axes) : sharding;
   }
 
   static bool has_every_factor(const Rule& rule, int slot) {
@@ -220,7 +231,7 @@ class Propagator {
       if (bytes < 1 << 20 || 4 * graph_.type(value_in(graph_.nodes[n], chosen.rule->rows)).bytes() > bytes)
         continue;
       OpSharding again{chosen.rule, std::vector<Tiling>(chosen.tilings.size()), {}};
-      extend_op(again, chosen.rule->table, out_.values[table]);
+      extend_op(again, chosen.rule->table, allowed(graph_.nodes[n], out_.values[table]));
       for (int factor = 0; factor < std::ssize(chosen.tilings); ++factor)
         extend_factor(again, factor, chosen.tilings[factor]);
       chosen = std::move(again);
@@ -262,6 +273,9 @@ class Propagator {
   const std::vector<bool> weight_;
   // Whether a value comes from no parameter and nothing that is split, as masks and positions do.
   std::vector<bool> constant_;
+  // The results of plait::to_process, which follow their operands alone.
+  std::vector<bool> gathered_;
+  Sharding scratch_;
   std::vector<bool> dirty_;
   std::vector<std::vector<int>> slot_orders_;
   std::unordered_map<const Call*, std::pair<const Node*, std::shared_ptr<const Rule>>> rules_;
@@ -279,6 +293,8 @@ bool OpSharding::splits(Split kind) const {
 Sharding ShardingAssignment::operand_sharding(const Graph& graph, int node, int operand) const {
   const Node& op = graph.nodes[node];
   if (op.is(ops::kConstrain)) return values[op.results[0]];
+  if (op.is(ops::kToProcess)) return values[op.operands[0]];
+  if (op.is(ops::kSumProcesses)) return graph.values[op.results[0]].constraint->sharding.reduced();
   if (op.is(ops::kToPerDevice)) return std::get<LocalSizes>(op.call->find("size")->value).sharding;
   const OpSharding& chosen = ops[node];
   if (!chosen.rule) return Sharding::replicated(graph.type(op.operands[operand]).rank());
@@ -288,8 +304,12 @@ Sharding ShardingAssignment::operand_sharding(const Graph& graph, int node, int 
 Sharding ShardingAssignment::result_sharding(const Graph& graph, int node, int result) const {
   const Node& op = graph.nodes[node];
   const ValueId id = op.results[result];
-  if (op.is(ops::kConstrain)) return values[id];
-  if (op.is(ops::kFromPerDevice)) return graph.values[id].constraint->sharding;
+  if (op.is(ops::kConstrain) || op.is(ops::kToProcess)) return values[id];
+  if (op.is(ops::kFromPerDevice) || op.is(ops::kSumProcesses)) {
+    Sharding made = graph.values[id].constraint->sharding;
+    made.stage = {};
+    return made;
+  }
   const OpSharding& chosen = ops[node];
   if (!chosen.rule) return Sharding::replicated(graph.type(id).rank());
   return chosen.result_sharding(graph, op, result);

@@ -13,12 +13,13 @@ namespace {
 void merge_views(Graph& graph) {
   std::vector<ValueId> replacement(graph.values.size());
   std::iota(replacement.begin(), replacement.end(), 0);
-  std::map<std::pair<const Call*, ValueId>, ValueId> seen;
+  std::map<std::tuple<const Call*, ValueId, bool>, ValueId> seen;
   for (Node& node : graph.nodes) {
     for (ValueId& operand : node.operands) operand = replacement[operand];
     if (!node.is(ops::kReshape) && !node.is(ops::kPermute)) continue;
     const ValueId result = node.results[0];
-    const ValueId twin = seen.try_emplace({node.call.get(), node.operands[0]}, result).first->second;
+    const ValueId twin =
+        seen.try_emplace({node.call.get(), node.operands[0], node.scope.per_process}, result).first->second;
     if (graph.type(twin) == graph.type(result)) replacement[result] = twin;
   }
   for (ValueId& output : graph.outputs) output = replacement[output];

@@ -13,20 +13,7 @@ namespace {
 constexpr Tag kAgreement{Channel::agreement};
 constexpr const char* kActivity = "waiting to start a step. Every process must run the same steps";
 
-// A summary is these, and then bits that say whether the process still needs each kept value and each input.
-enum Field : uint8_t { kOps, kData, kSettings, kBits };
-
-bool any_has_bit(const std::vector<Key>& summaries, size_t bit) {
-  return std::ranges::any_of(summaries,
-                             [&](const Key& summary) { return (summary[kBits + bit / 64] >> bit % 64 & 1) != 0; });
-}
-
-bool all_agree(const std::vector<Key>& summaries, Field field) {
-  return std::ranges::all_of(summaries, [&](const Key& summary) { return summary[field] == summaries[0][field]; });
-}
-
-// "ranks 0, 2: this" and "rank 1: that", a line each.
-std::string by_rank(const std::vector<std::string>& texts) {
+std::string lines_by_rank(const std::vector<std::string>& texts) {
   std::string lines;
   for (auto text = texts.begin(); text != texts.end(); ++text) {
     if (std::find(texts.begin(), text, *text) != text) continue;
@@ -37,12 +24,7 @@ std::string by_rank(const std::vector<std::string>& texts) {
   return lines;
 }
 
-size_t first_difference(const std::vector<Key>& lists) {
-  size_t first = lists[0].size();
-  for (const Key& list : lists)
-    first = std::min<size_t>(first, std::ranges::mismatch(list, lists[0]).in1 - list.begin());
-  return first;
-}
+}  // namespace
 
 std::string describe(const Entry& entry) {
   const auto operand = [](const LazyPtr& value) {
@@ -54,18 +36,42 @@ std::string describe(const Entry& entry) {
                 to_string(entry.location));
 }
 
-}  // namespace
-
 Agreement::Agreement(Peers& peers, Runtime& runtime) : peers_(peers), runtime_(runtime) {
   std::thread([this] { serve(); }).detach();
 }
 
-Key Agreement::summary(const Flush& flush, uint64_t settings) const {
-  uint64_t data = 0;
-  for (const Entry* entry : flush.running()) data = mix(data, entry->fingerprint);
-  Key summary{static_cast<int64_t>(hash_of(flush.key())), static_cast<int64_t>(data),
-              static_cast<int64_t>(settings)};
-  summary.resize(kBits + (kept_.size() + flush.donated().size()) / 64 + 1);
+bool Agreement::any_has_bit(const std::vector<Key>& summaries, size_t bit) {
+  return std::ranges::any_of(summaries,
+                             [&](const Key& summary) { return (summary[kBits + bit / 64] >> bit % 64 & 1) != 0; });
+}
+
+bool Agreement::all_agree(const std::vector<Key>& summaries, Field field) {
+  return std::ranges::all_of(summaries, [&](const Key& summary) { return summary[field] == summaries[0][field]; });
+}
+
+size_t Agreement::first_difference(const std::vector<Key>& lists) {
+  size_t first = lists[0].size();
+  for (const Key& list : lists)
+    first = std::min<size_t>(first, std::ranges::mismatch(list, lists[0]).in1 - list.begin());
+  return first;
+}
+
+void Agreement::check_settings(const std::vector<Key>& summaries) {
+  TORCH_CHECK_WITH(
+      DistError, all_agree(summaries, kSettings),
+      "plait: the processes have different settings. Give each the same arguments to use_spmd, and with "
+      "auto=True the same global mesh.");
+}
+
+std::vector<Key> Agreement::share(const Key& own) { return peers_.share(kAgreement, own, kActivity); }
+
+std::string Agreement::by_rank(const std::string& own) {
+  return lines_by_rank(peers_.share(kAgreement, own, kActivity));
+}
+
+Key Agreement::summary(const Flush& flush, std::array<uint64_t, kBits> fields, size_t inputs) const {
+  Key summary(fields.begin(), fields.end());
+  summary.resize(kBits + (kept_.size() + inputs) / 64 + 1);
   size_t bit = 0;
   const auto add = [&](bool is_needed) {
     if (is_needed) summary[kBits + bit / 64] |= int64_t{1} << bit % 64;
@@ -75,26 +81,36 @@ Key Agreement::summary(const Flush& flush, uint64_t settings) const {
     const LazyPtr value = kept.value.lock();
     add(value && value->buffer == kept.buffer && flush.outlives(*value));
   }
-  for (const bool donated : flush.donated()) add(!donated);
+  for (size_t i = 0; i < inputs; ++i) add(!flush.donated()[i]);
   return summary;
 }
 
+void Agreement::hold_the_same(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target) {
+  Key own;
+  for (const LazyPtr& output : flush->outputs()) own.push_back(static_cast<int64_t>(output->fingerprint));
+  Flush::Fingerprints wanted;
+  for (const Key& theirs : share(own)) wanted.insert(theirs.begin(), theirs.end());
+  trace.merge(flush->take_back());
+  flush = std::make_unique<Flush>(trace, target, Flush::Extent::shared, wanted);
+}
+
+void Agreement::forget_unheld(const std::vector<Key>& summaries) {
+  size_t bit = 0;
+  std::erase_if(kept_, [&](const Kept& /*kept*/) { return !any_has_bit(summaries, bit++); });
+}
+
 void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t settings) {
-  std::vector<Key> summaries = peers_.share(kAgreement, summary(*flush, settings), kActivity);
+  const auto compare = [&] {
+    uint64_t data = 0;
+    for (const Entry* entry : flush->running()) data = mix(data, entry->fingerprint);
+    return share(summary(*flush, {hash_of(flush->key()), data, settings}, flush->donated().size()));
+  };
+  std::vector<Key> summaries = compare();
   if (!all_agree(summaries, kOps)) {
-    // Perhaps they only hold different tensors.
-    Key own;
-    for (const LazyPtr& output : flush->outputs()) own.push_back(static_cast<int64_t>(output->fingerprint));
-    Flush::Fingerprints wanted;
-    for (const Key& theirs : peers_.share(kAgreement, own, kActivity)) wanted.insert(theirs.begin(), theirs.end());
-    trace.merge(flush->take_back());
-    flush = std::make_unique<Flush>(trace, target, Flush::Extent::shared, wanted);
-    summaries = peers_.share(kAgreement, summary(*flush, settings), kActivity);
+    hold_the_same(flush, trace, target);
+    summaries = compare();
   }
-  TORCH_CHECK_WITH(
-      DistError, all_agree(summaries, kSettings),
-      "plait: the processes have different settings. Give each the same arguments to use_spmd, and with "
-      "auto=True the same global mesh.");
+  check_settings(summaries);
   const bool same_ops = all_agree(summaries, kOps);
   TORCH_CHECK_WITH(DistError, same_ops && all_agree(summaries, kData), explain_difference(*flush, same_ops));
   check_replicas(*flush);
@@ -102,8 +118,7 @@ void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* t
   for (size_t i = 0; i < flush->donated().size(); ++i) {
     if (any_has_bit(summaries, kept_.size() + i)) flush->withhold(i);
   }
-  size_t bit = 0;
-  std::erase_if(kept_, [&](const Kept& /*kept*/) { return !any_has_bit(summaries, bit++); });
+  forget_unheld(summaries);
 }
 
 std::string Agreement::explain_difference(const Flush& flush, bool same_ops) {
@@ -119,12 +134,11 @@ std::string Agreement::explain_difference(const Flush& flush, bool same_ops) {
     ops.push_back(static_cast<int64_t>(hash_of(op)));
     data.push_back(static_cast<int64_t>(entry->fingerprint));
   }
-  const size_t first = first_difference(peers_.share(kAgreement, same_ops ? data : ops, kActivity));
+  const size_t first = first_difference(share(same_ops ? data : ops));
   const std::string where =
       first < entries.size() ? describe(*entries[first]) : "no more ops before the step is cut";
   if (!same_ops) {
-    return "plait: the processes are about to run different programs. They first differ here:" +
-           by_rank(peers_.share(kAgreement, where, kActivity)) +
+    return "plait: the processes are about to run different programs. They first differ here:" + by_rank(where) +
            "\nEvery process must run the same ops on split tensors. Before one alone uses a result, call "
            "plait.sync().";
   }
@@ -133,7 +147,7 @@ std::string Agreement::explain_difference(const Flush& flush, bool same_ops) {
   Key own;
   for (const LazyPtr& operand : entry.operands) own.push_back(static_cast<int64_t>(operand->fingerprint));
   own.push_back(static_cast<int64_t>(entry.fingerprint));
-  const std::vector<Key> fingerprints = peers_.share(kAgreement, own, kActivity);
+  const std::vector<Key> fingerprints = share(own);
   const size_t operand = first_difference(fingerprints);
   std::vector<std::string> versions;
   for (const Key& theirs : fingerprints) {
@@ -149,7 +163,7 @@ std::string Agreement::explain_difference(const Flush& flush, bool same_ops) {
                             : entry.signature->call->op == ops::kRandom
                                 ? "Their random numbers differ. Give every process the same seed."
                                 : "A number that is passed to the op is not the same in all of them.";
-  return concat("plait: the processes have different data for ", where, ":", by_rank(versions), "\n", cause);
+  return concat("plait: the processes have different data for ", where, ":", lines_by_rank(versions), "\n", cause);
 }
 
 // The shards that each process brought by itself must be equal where they are replicas.
@@ -162,7 +176,7 @@ void Agreement::check_replicas(const Flush& flush) {
     own.insert(own.end(), input->buffer->shard_hashes.begin(), input->buffer->shard_hashes.end());
   }
   if (brought.empty()) return;
-  const std::vector<Key> hashes = peers_.share(kAgreement, own, kActivity);
+  const std::vector<Key> hashes = share(own);
   const Topology& topology = runtime_.topology();
   for (size_t b = 0; b < brought.size(); ++b) {
     const auto hash = [&](int64_t device) {
@@ -189,12 +203,12 @@ void Agreement::restrict_donation(std::vector<Input>& inputs) const {
   }
 }
 
-void Agreement::keep(const std::vector<LazyPtr>& values) {
+void Agreement::keep(const std::vector<LazyPtr>& values, const Trace& trace) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(buffers_, [](const auto& entry) { return entry.second.expired(); });
   for (const LazyPtr& value : values) {
     const BufferPtr& buffer = value->buffer;
-    if (!buffer || buffer->number != 0 || buffer->constraint->sharding.is_replicated()) continue;
+    if (!buffer || buffer->number != 0 || !trace.needs_peers(buffer->constraint->sharding)) continue;
     buffer->number = ++last_number_;
     buffers_[buffer->number] = buffer;
     kept_.push_back({value, buffer});

@@ -7,10 +7,13 @@
 
 #include <unordered_map>
 
-#include "device/launch/flush.h"
+#include "device/launch/program_cache.h"
 #include "runtime/runtime.h"
 
 namespace plait {
+
+// The op, its operands and its line.
+std::string describe(const Entry& entry);
 
 class Agreement {
  public:
@@ -22,10 +25,15 @@ class Agreement {
   // they differ, naming the ranks and the line.
   // Afterwards they also count the same inputs as donated, so that with equal `settings` all compile one program.
   void agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t settings);
-  // After that, takes back the donation of the inputs that another process still holds.
+  // The same for processes that each have data of their own. They must agree only on their programs' common parts.
+  Program agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target,
+                               ProgramCache& programs);
+  // For those, before a collective of the user's. Throws in all of them if one is about to run a step instead.
+  void meet_at_collective(const std::string& op, Location line);
+  // After an agreement, takes back the donation of the inputs that another process still holds.
   void restrict_donation(std::vector<Input>& inputs) const;
   // After the launch, with its inputs and outputs.
-  void keep(const std::vector<LazyPtr>& values);
+  void keep(const std::vector<LazyPtr>& values, const Trace& trace);
 
   // The shard of a device in another process. The buffer has been part of a launch.
   at::Tensor fetch(const Buffer& buffer, int64_t device);
@@ -36,7 +44,22 @@ class Agreement {
     BufferPtr buffer;
   };
 
-  Key summary(const Flush& flush, uint64_t settings) const;
+  // A summary is these, and then bits that say whether the process still needs each kept value and each input.
+  enum Field : uint8_t { kOps, kData, kSettings, kBits };
+
+  static bool all_agree(const std::vector<Key>& summaries, Field field);
+  static bool any_has_bit(const std::vector<Key>& summaries, size_t bit);
+  static size_t first_difference(const std::vector<Key>& lists);
+  static void check_settings(const std::vector<Key>& summaries);
+
+  Key summary(const Flush& flush, std::array<uint64_t, kBits> fields, size_t inputs) const;
+  std::vector<Key> share(const Key& own);
+  // "ranks 0, 2: this" and "rank 1: that", a line each.
+  std::string by_rank(const std::string& own);
+  // Takes the flush again, with the outputs of every process.
+  void hold_the_same(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target);
+  void forget_unheld(const std::vector<Key>& summaries);
+  [[noreturn]] void refuse_meeting(const std::string& doing);
   std::string explain_difference(const Flush& flush, bool same_ops);
   void check_replicas(const Flush& flush);
   void serve();

@@ -145,12 +145,15 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
   auto flush = std::make_unique<Flush>(trace_, target, extent);
   std::unique_ptr<Execution> execution;
   try {
-    if (shared) agreement_->agree(flush, trace_, target, programs_.settings());
+    Program program;
+    if (shared && separates_) program = agreement_->agree_on_common_part(flush, trace_, target, programs_);
+    if (shared && !separates_) agreement_->agree(flush, trace_, target, programs_.settings());
     if (flush->empty()) return;
     if (dry_run_) dry_run_->add(*flush, programs_.graph_of(*flush, by_all), /*runs=*/true);
     std::vector<Input> inputs = flush->inputs();
     if (shared) agreement_->restrict_donation(inputs);
-    execution = runtime_.prepare(programs_.get(*flush, by_all), std::move(inputs), flush->scalars(), shared);
+    if (!program.executable) program = programs_.get(*flush, by_all);
+    execution = runtime_.prepare(program.executable, std::move(inputs), flush->scalars(), shared);
   } catch (const c10::OutOfMemoryError&) {
     // As if the step's first op had run out, so that an optimizer's new state is still good for a smaller batch.
     const auto uses_weights = [](const Entry* entry) {
@@ -182,7 +185,7 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
   const std::vector<LazyPtr> touched = shared ? flush->inputs_and_outputs() : std::vector<LazyPtr>{};
   execution->undo = std::move(flush);
   runtime_.launch(std::move(execution));
-  if (shared) agreement_->keep(touched);
+  if (shared) agreement_->keep(touched, trace_);
 }
 
 void Engine::flush_if_due(c10::ArrayRef<c10::IValue> arguments) {
@@ -216,6 +219,27 @@ void Engine::round_partials(bool rounds) {
   sync();
   const std::scoped_lock lock(mutex_);
   programs_.round_partials(rounds);
+}
+
+void Engine::separate_processes() {
+  if (separates_) return;
+  TORCH_CHECK_VALUE(
+      !chooses_shardings_,
+      "plait: auto=True needs the same batch in every process, but this loop gives each its own. Leave "
+      "it out, and choose the mesh with plait.set_global_mesh.");
+  sync();
+  const std::scoped_lock lock(mutex_);
+  programs_.separate_processes();
+  trace_.process_axes = topology().process_axes();
+  separates_ = true;
+}
+
+void Engine::meet_at_collective(const std::string& op) {
+  if (!separates_ || diverted_ != nullptr) return;
+  const Location line = locate();
+  sync();
+  const std::scoped_lock lock(mutex_);
+  agreement_->meet_at_collective(op, line);
 }
 
 void Engine::begin_dry_run() {

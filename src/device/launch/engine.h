@@ -54,6 +54,11 @@ class Engine {
   void choose_shardings(AutoSharding options);
   // See `Graph::rounds_partials`.
   void round_partials(bool rounds);
+  // See compiler/spmd/separate.h.
+  void separate_processes();
+  // If they are separate: launches what is pending, and waits until every process is about to call a collective
+  // too.
+  void meet_at_collective(const std::string& op);
 
   // Between these, a sync compiles and runs nothing, and only what depends on no parameter can be read.
   void begin_dry_run();
@@ -141,6 +146,7 @@ class Engine {
   Counts on_host_;
   std::shared_ptr<Profile> profile_;
   std::atomic<bool> chooses_shardings_{false};
+  std::atomic<bool> separates_{false};
   std::unique_ptr<DryRun> dry_run_;
   // What a dry run's reads must not change.
   Report before_dry_run_;

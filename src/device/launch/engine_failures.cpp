@@ -1,10 +1,10 @@
 // The part of engine.h that undoes failed and interrupted steps, and raises their errors.
 #include <c10/util/ScopeExit.h>
-#include <unistd.h>
 
 #include "base/message.h"
 #include "device/launch/engine.h"
 #include "device/launch/flush.h"
+#include "runtime/threads.h"
 
 namespace plait {
 namespace {
@@ -23,8 +23,6 @@ std::exception_ptr too_late_to_undo(const std::optional<Failure>& failure) {
     return std::make_exception_ptr(std::runtime_error(concat(error.what(), "\n", note)));
   }
 }
-
-bool is_main_thread() { return gettid() == getpid(); }
 
 }  // namespace
 
@@ -78,7 +76,9 @@ void Engine::undo_failed_steps() {
     stopped[current_author()] = 0;
   } else if (first.failure) {
     error = first.failure->error;
-    serial = static_cast<Flush&>(*first.undo).running()[std::max(first.failure->origin, 0)]->serial;
+    // The op may be one of another process's graph.
+    const int origin = trace_.process_axes.empty() ? std::max(first.failure->origin, 0) : 0;
+    serial = static_cast<Flush&>(*first.undo).running()[origin]->serial;
   }
   for (auto execution = failed.rbegin(); execution != failed.rend(); ++execution) {
     if ((*execution)->undo) trace_.merge(static_cast<Flush&>(*(*execution)->undo).take_back());

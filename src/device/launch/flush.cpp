@@ -11,17 +11,17 @@ uint64_t next_stamp() {
 }
 
 // The flags of pending values are those that `is_shared` last set.
-bool has_shared_part(const Entry& entry) {
-  const auto is_split = [](const LazyPtr& value) {
+bool has_shared_part(const Trace& trace, const Entry& entry) {
+  const auto is_split = [&](const LazyPtr& value) {
     const ConstraintPtr& constraint = value->known_constraint();
     return value->per_device || (value->invites_splitting && value->is_pending()) ||
-           (constraint && !constraint->sharding.axes().empty());
+           (constraint && trace.needs_peers(constraint->sharding));
   };
   const auto is_shared = [&](const LazyPtr& value) {
     return is_split(value) || (value->is_pending() && value->shared);
   };
   return std::ranges::any_of(entry.operands, is_shared) || std::ranges::any_of(entry.results, is_split) ||
-         (entry.signature->body && entry.signature->body->constrains);
+         (entry.signature->body && entry.signature->body->constrains && trace.process_axes.empty());
 }
 
 // Completes `node` from the signature, or puts the signature's body in its place. Gives the results.
@@ -57,7 +57,7 @@ Flush::Flush(Trace& trace, const Lazy* target, Extent extent, const Fingerprints
 bool Flush::is_shared(const Trace& trace, const Lazy* target) {
   bool any = false;
   for (const Entry& entry : trace.entries) {
-    const bool shared = has_shared_part(entry);
+    const bool shared = has_shared_part(trace, entry);
     for (const LazyPtr& result : entry.results) result->shared = shared;
     any |= shared;
   }
@@ -88,7 +88,7 @@ void Flush::select(Trace& trace, const Lazy* target, Extent extent, const Finger
     // An op with no result is there for its effect, such as an assertion.
     const bool live = entry.results.empty() ? target == nullptr : std::ranges::count_if(entry.results, wanted) > 0;
     const bool in_extent =
-        extent == Extent::all || target != nullptr || has_shared_part(entry) ||
+        extent == Extent::all || target != nullptr || has_shared_part(trace, entry) ||
         std::ranges::any_of(entry.results, [](const LazyPtr& result) { return result->feeds_shared; });
     const Fate otherwise = live || target != nullptr ? Fate::stays : Fate::dies;
     fates[i] = live && in_extent ? Fate::runs : otherwise;

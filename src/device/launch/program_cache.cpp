@@ -37,7 +37,7 @@ std::string first_difference(const Graph& before, const Graph& now) {
 
 }  // namespace
 
-std::shared_ptr<const Executable> ProgramCache::get(const Flush& flush, bool by_all) {
+Program ProgramCache::get(const Flush& flush, bool by_all) {
   // One process alone must not be given a program that was split for all. What is donated decides what fits.
   Key extended;
   if (automatic_) {
@@ -46,21 +46,25 @@ std::shared_ptr<const Executable> ProgramCache::get(const Flush& flush, bool by_
   }
   const Key& key = automatic_ ? extended : flush.key();
   if (const auto* known = programs_.find(key)) return *known;
-  Graph graph = graph_of(flush, by_all);
+  auto [graph, witnesses] = prepare(flush, by_all);
   if (!warned_ && !graph.nodes.empty()) watch_for_recompiling(graph);
   auto executable =
       std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_, backend_);
   ++compiles;
   const size_t cost = (executable->nodes.size() + 4) * (topology_.local_count + 1);
-  return programs_.insert(key, executable, std::min(cost, kMaxProgramCost));
+  return programs_.insert(key, {executable, std::make_shared<std::vector<Witness>>(std::move(witnesses))},
+                          std::min(cost, kMaxProgramCost));
 }
 
-Graph ProgramCache::graph_of(const Flush& flush, bool by_all) const {
+Graph ProgramCache::graph_of(const Flush& flush, bool by_all) const { return prepare(flush, by_all).graph; }
+
+Separated ProgramCache::prepare(const Flush& flush, bool by_all) const {
   Graph graph = flush.graph();
   graph.rounds_partials = rounds_partials_;
-  if (!automatic_ || !by_all) return graph;
+  if (separates_) return plait::separate_processes(std::move(graph), topology_.process_axes());
+  if (!automatic_ || !by_all) return {std::move(graph)};
   try {
-    return plait::choose_shardings(graph, flush.donated(), *automatic_);
+    return {plait::choose_shardings(graph, flush.donated(), *automatic_)};
   } catch (const std::invalid_argument& nothing_fits) {
     C10_THROW_ERROR(OutOfMemoryError, nothing_fits.what());
   }
@@ -75,8 +79,12 @@ void ProgramCache::round_partials(bool rounds) {
   if (std::exchange(rounds_partials_, rounds) != rounds) programs_ = decltype(programs_)(kCapacity);
 }
 
+void ProgramCache::separate_processes() {
+  if (!std::exchange(separates_, true)) programs_ = decltype(programs_)(kCapacity);
+}
+
 uint64_t ProgramCache::settings() const {
-  Key key{rounds_partials_ ? 1 : 0};
+  Key key{rounds_partials_ ? 1 : 0, separates_ ? 1 : 0};
   if (!automatic_) return hash_of(key);
   key.insert(key.end(), {automatic_->cluster.memory_bytes, automatic_->cluster.devices_per_host});
   for (const Axes& axis : automatic_->axes) append_key(key, axis);
@@ -85,7 +93,11 @@ uint64_t ProgramCache::settings() const {
 
 void ProgramCache::watch_for_recompiling(const Graph& graph) {
   if (steps_.size() > kMaxWatchedSteps) steps_.clear();
-  Versions& step = steps_[{graph.nodes.front().location, graph.nodes.back().location}];
+  unsigned phases = 0;
+  for (const Node& node : graph.nodes) phases |= 1U << static_cast<unsigned>(node.scope.phase);
+  const Node& first = graph.nodes.front();
+  const Node& last = graph.nodes.back();
+  Versions& step = steps_[{first.location, first.call->op, last.location, last.call->op, phases}];
   if (++step.count == kVersionsBeforeWarning - 1) step.last = graph;
   if (step.count < kVersionsBeforeWarning) return;
   TORCH_WARN("plait has compiled one step ", step.count, " times, which is slow. ",

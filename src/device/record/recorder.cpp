@@ -119,6 +119,11 @@ const Lazies& Recorder::append(SignaturePtr signature, Lazies operands, Scalars 
       .results;
 }
 
+void Recorder::set_fingerprint(uint64_t fingerprint) {
+  Entry& entry = engine_.current_trace().entries.back();
+  entry.results[0]->fingerprint = entry.fingerprint = fingerprint;
+}
+
 at::Tensor Recorder::assemble(const Buffer& buffer) {
   return buffer.assemble(engine_.topology().first_device(),
                          [&](int64_t device) { return engine_.agreement_->fetch(buffer, device); });

@@ -39,7 +39,13 @@ struct Write {
 struct Trace {
   std::vector<Entry> entries;
   std::vector<Write> writes;
+  // See `Graph::process_axes`.
+  Axes process_axes{};
 
+  // Whether a process cannot work on such a value alone.
+  bool needs_peers(const Sharding& sharding) const {
+    return process_axes.empty() ? !sharding.axes().empty() : !independent(sharding.axes(), process_axes);
+  }
   // The op that made `value` is part of the update, if it is still pending and autograd did not run it.
   void note_parameter_write(const Lazy& value);
   // Takes back a trace that was launched and did not go through.

@@ -153,6 +153,7 @@ void register_ops() {
   }
   library("_", c10::DispatchKey::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
   add_autocast_ops(library("aten", c10::DispatchKey::AutocastPrivateUse1));
+  add_collectives(library("c10d", c10::DispatchKey::BackendSelect));
 }
 
 }  // namespace

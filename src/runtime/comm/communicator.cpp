@@ -82,7 +82,7 @@ class Messages final : public Communicator {
 
  private:
   Tag tag(const Exchange& exchange, int64_t from, int64_t to) const {
-    return {Channel::exchange, {execution_, exchange.index, from, to}};
+    return {Channel::exchange, {execution_, exchange.remote_index, from, to}};
   }
 
   Topology topology_;

@@ -16,8 +16,9 @@ namespace plait {
 
 // One device's part in one collective.
 struct Exchange {
-  // Among the program's.
+  // Among the program's, and among those between processes.
   int index;
+  int remote_index;
   const ExchangePlan& plan;
   int64_t device;
   Stream& stream;

@@ -55,7 +55,8 @@ void add_view_kernels(KernelTable& table) {
   table[ops::kExpand] = always([](Frame& f) { f.results[0] = f.operands[0].expand(f.result_shapes[0]); });
   table[ops::kConvert] = always([](Frame& f) { f.results[0] = f.operands[0].to(f.result_dtype()); });
   table[ops::kBitcast] = always(bitcast);
-  table[ops::kToPerDevice] = table[ops::kFromPerDevice] = always([](Frame& f) { f.results[0] = f.operands[0]; });
+  table[ops::kToPerDevice] = table[ops::kFromPerDevice] = table[ops::kSumProcesses] =
+      always([](Frame& f) { f.results[0] = f.operands[0]; });
   table[ops::kPermute] = with_list("dims", permute);
   table[ops::kSlice] = with_list(
       "steps", [](Frame& f, const Shape& steps) { return window(f, f.operands[0], f.result_shapes[0], steps); });

@@ -46,12 +46,13 @@ class Batcher {
  private:
   const Node& node(int n) const { return launches_[n].node; }
 
-  // Views, and the collectives of single numbers such as a norm's, can run early at no cost.
+  // Views, and the collectives of single numbers such as a norm's, can run early at no cost. Processes with
+  // graphs of their own would no longer agree on the order of those.
   bool is_ready(ValueId id) const {
     const int n = producers_[id];
     if (n < 0 || emitted_[n]) return true;
-    const bool is_free =
-        is_view(node(n)) || (collective_of(node(n)) != nullptr && product(program_.type(id).shape) == 1);
+    const bool is_free = is_view(node(n)) || (collective_of(node(n)) != nullptr && program_.process_axes.empty() &&
+                                              product(program_.type(id).shape) == 1);
     return is_free && is_ready(node(n).operands[0]);
   }
 

@@ -35,5 +35,6 @@ void add_attention_ops(OpRegistry& registry);
 void add_recurrent_ops(OpRegistry& registry);
 void add_embedding_bag_ops(OpRegistry& registry);
 void add_autocast_ops(torch::Library& library);
+void add_collectives(torch::Library& library);
 
 }  // namespace plait

@@ -1,0 +1,142 @@
+#include "compiler/spmd/separate.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <ranges>
+
+#include "compiler/spmd/simplify.h"
+#include "ir/ops.h"
+
+namespace plait {
+namespace {
+
+// A gathered weight serves again while it is among this many last used. A loop over chunks, whose length differs
+// between processes, then gathers once, and a layer's weights are gathered again for backward.
+constexpr size_t kWeightsInUse = 4;
+
+class Separator {
+ public:
+  Separator(Graph graph, const Axes& process_axes) : graph_(std::move(graph)), facts_(graph_.values.size()) {
+    graph_.process_axes = process_axes;
+  }
+
+  Separated run() {
+    follow_split_values();
+    mark_per_process_nodes();
+    for (Node& node : std::exchange(graph_.nodes, {})) add(std::move(node));
+    return {std::move(graph_), std::move(witnesses_)};
+  }
+
+ private:
+  struct Facts {
+    // It is split over the processes, or is made of such values, numbers and constants.
+    bool spread = false;
+    bool constant = false;
+    // If it is a split value, or a cast or transpose of one: the first value that is just that.
+    ValueId form = -1;
+    Witness source;
+    bool common = false;
+    bool has_common_user = false;
+    bool has_per_process_user = false;
+  };
+
+  bool is_split(ValueId id) const {
+    const Value& value = graph_.values[id];
+    return value.per_device ||
+           (value.constraint && !independent(value.constraint->sharding.axes(), graph_.process_axes));
+  }
+
+  bool any(const std::vector<ValueId>& ids, bool Facts::* fact) const {
+    return std::ranges::any_of(ids, [&](ValueId id) { return facts_[id].*fact; });
+  }
+
+  bool gives_split_value(const Node& node) const {
+    return std::ranges::any_of(node.results, [&](ValueId id) { return is_split(id); });
+  }
+
+  bool gives_form(const Node& node) const {
+    return (node.is(ops::kConvert) || node.is(ops::kPermute)) && facts_[node.operands[0]].form >= 0;
+  }
+
+  void follow_split_values() {
+    for (int i = 0; i < std::ssize(graph_.inputs); ++i) {
+      const ValueId id = graph_.inputs[i];
+      if (is_split(id)) facts_[id] = {.spread = true, .form = id, .source = {.input = i}, .common = true};
+    }
+    std::map<std::tuple<ValueId, const Call*, DType>, ValueId> forms;
+    for (const Node& node : graph_.nodes) {
+      if (gives_form(node)) {
+        const ValueId id = node.results[0];
+        Facts& facts = facts_[id] = facts_[node.operands[0]];
+        facts.form = forms.try_emplace({facts.form, node.call.get(), graph_.type(id).dtype}, id).first->second;
+        continue;
+      }
+      const bool constant = std::ranges::all_of(node.operands, [&](ValueId id) { return facts_[id].constant; });
+      const bool spread = any(node.operands, &Facts::spread) && std::ranges::all_of(node.operands, [&](ValueId id) {
+                            return facts_[id].spread || facts_[id].constant || graph_.type(id).rank() == 0;
+                          });
+      for (const ValueId id : node.results) {
+        facts_[id] = {spread || is_split(id), constant, is_split(id) ? id : -1, {.origin = node.origin}};
+      }
+    }
+  }
+
+  void mark_per_process_nodes() {
+    for (Node& node : graph_.nodes | std::views::reverse) {
+      const bool common = gives_split_value(node) || gives_form(node) ||
+                          any(node.results, &Facts::has_common_user) ||
+                          (any(node.results, &Facts::spread) && !any(node.results, &Facts::has_per_process_user));
+      node.scope.per_process = !common;
+      for (const ValueId id : node.results) facts_[id].common = common;
+      for (const ValueId id : node.operands)
+        (reads_per_process(node) ? facts_[id].has_per_process_user : facts_[id].has_common_user) = true;
+    }
+  }
+
+  static bool reads_per_process(const Node& node) { return node.scope.per_process || node.is(ops::kSumProcesses); }
+
+  ValueId add_gather(ValueId id, const Node& user) {
+    const ValueId result = graph_.add_value({.type = graph_.type(id), .parameter = graph_.values[id].parameter});
+    graph_.nodes.emplace_back(node_for(user, to_process_, {id}, {result})).scope.per_process = false;
+    if (facts_[id].form >= 0) witnesses_.push_back(facts_[id].source);
+    return result;
+  }
+
+  ValueId gathered(ValueId id, const Node& user) {
+    const ValueId form = facts_[id].form;
+    if (form < 0) {
+      const auto known = copies_.find(id);
+      return known != copies_.end() ? known->second : copies_[id] = add_gather(id, user);
+    }
+    if (std::erase(in_use_, form) == 0) copies_[form] = add_gather(id, user);
+    in_use_.push_back(form);
+    if (in_use_.size() > kWeightsInUse) in_use_.pop_front();
+    return copies_[form];
+  }
+
+  void add(Node node) {
+    if (!node.scope.per_process && any(node.results, &Facts::spread) && !gives_form(node))
+      witnesses_.push_back({.origin = node.origin});
+    for (ValueId& id : node.operands) {
+      if (reads_per_process(node) && facts_[id].common) id = gathered(id, node);
+    }
+    graph_.nodes.push_back(std::move(node));
+  }
+
+  Graph graph_;
+  // By value, for those of the graph as recorded.
+  std::vector<Facts> facts_;
+  std::map<ValueId, ValueId> copies_;
+  std::deque<ValueId> in_use_;
+  std::vector<Witness> witnesses_;
+  const CallPtr to_process_ = std::make_shared<Call>(ops::unary(ops::kToProcess));
+};
+
+}  // namespace
+
+Separated separate_processes(Graph graph, const Axes& process_axes) {
+  return Separator(simplify(std::move(graph)), process_axes).run();
+}
+
+}  // namespace plait

@@ -1,0 +1,82 @@
+// The part of agreement.h for processes that each have data of their own.
+#include <algorithm>
+
+#include "base/hash.h"
+#include "base/message.h"
+#include "device/launch/agreement.h"
+
+namespace plait {
+namespace {
+
+// In place of the hash of a program's exchanges.
+constexpr int64_t kAtCollective = -1;
+
+constexpr const char* kAdvice =
+    "\nThe weights are split over the processes, as under FSDP, so all must run the model together: its forward "
+    "and "
+    "backward passes, its update, and generate. One alone may save it.";
+
+Key fingerprints_of(const Flush& flush, const std::vector<Witness>& witnesses) {
+  Key fingerprints;
+  for (const auto& [input, origin] : witnesses) {
+    fingerprints.push_back(static_cast<int64_t>(input >= 0 ? flush.input_values()[input]->fingerprint
+                                                           : flush.running()[origin]->fingerprint));
+  }
+  return fingerprints;
+}
+
+std::string describe_use(const Flush& flush, const Witness& witness) {
+  if (witness.input < 0) return describe(*flush.running()[witness.origin]);
+  const LazyPtr& input = flush.input_values()[witness.input];
+  const auto reads_it = [&](const Entry* entry) { return std::ranges::count(entry->operands, input) > 0; };
+  return concat("a weight of type ", to_string(*input->type), " at ",
+                to_string((*std::ranges::find_if(flush.running(), reads_it))->location));
+}
+
+bool any_at_collective(const std::vector<Key>& summaries) {
+  return std::ranges::any_of(summaries, [](const Key& summary) { return summary[0] == kAtCollective; });
+}
+
+}  // namespace
+
+Program Agreement::agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target,
+                                        ProgramCache& programs) {
+  Program program;
+  const auto compare = [&] {
+    program = programs.get(*flush, /*by_all=*/true);
+    const uint64_t data = hash_of(fingerprints_of(*flush, *program.witnesses));
+    return share(summary(*flush, {program.executable->common_part, data, programs.settings()}, 0));
+  };
+  std::vector<Key> summaries = compare();
+  if (any_at_collective(summaries)) {
+    refuse_meeting(flush->empty() ? "runs a step" : "runs " + describe(*flush->running().back()));
+  }
+  if (!all_agree(summaries, kOps) || !all_agree(summaries, kData)) {
+    hold_the_same(flush, trace, target);
+    summaries = compare();
+  }
+  check_settings(summaries);
+  if (!all_agree(summaries, kOps) || !all_agree(summaries, kData)) {
+    const size_t first = first_difference(share(fingerprints_of(*flush, *program.witnesses)));
+    const std::string where = first < program.witnesses->size() ? describe_use(*flush, program.witnesses->at(first))
+                                                                : "nothing more before the step is cut";
+    TORCH_CHECK_WITH(DistError, false,
+                     "plait: the processes differ in what they do with the weights, or in the values ",
+                     "that they give them, first here:", by_rank(where), kAdvice);
+  }
+  check_replicas(*flush);
+  forget_unheld(summaries);
+  return program;
+}
+
+void Agreement::meet_at_collective(const std::string& op, Location line) {
+  const std::vector<Key> summaries = share(Key{kAtCollective});
+  if (!all_agree(summaries, kOps)) refuse_meeting(concat("waits in ", op, " at ", to_string(line)));
+}
+
+void Agreement::refuse_meeting(const std::string& doing) {
+  TORCH_CHECK_WITH(DistError, false, "plait: the processes would wait for each other for ever:", by_rank(doing),
+                   kAdvice);
+}
+
+}  // namespace plait
