@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from plait import _build_check as _build_check  # must come before the extension is loaded
+from plait import _libraries as _libraries  # adds to what use_spmd does
 from plait._hardware.description import Hardware
 from plait.checkpoint.files import CheckpointError
 from plait.checkpoint.manager import CheckpointManager

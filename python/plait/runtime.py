@@ -17,6 +17,8 @@ from plait.integrations import hugging_face, pytorch, undone_steps
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _starting = threading.Lock()
+#: What the layers above this module need done when the runtime starts. These must not call `use_spmd`.
+on_start: list[Callable[[], None]] = []
 
 
 def use_spmd(
@@ -61,6 +63,8 @@ def _set_up() -> None:
     pytorch.set_up()
     undone_steps.set_up()
     hugging_face.set_up()
+    for set_up in on_start:
+        set_up()
     if _C.process_count() > 1:
         _processes.link_gpus()
         _processes.show_interrupts_plainly()

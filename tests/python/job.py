@@ -78,4 +78,5 @@ if __name__ == "__main__":
     if int(sys.argv[3]):
         plait.use_spmd(int(sys.argv[3]))
     torch.manual_seed(0)
+    sys.path.append(str(Path(__file__).parent / "integrations"))
     getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*sys.argv[4:])

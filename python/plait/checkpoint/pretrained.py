@@ -11,6 +11,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, TypeVar
 
 import safetensors
@@ -18,7 +19,7 @@ import torch
 from torch import nn
 
 from plait import _arguments, runtime
-from plait.checkpoint.shards import Box, Staged
+from plait.checkpoint.shards import fill
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Index = tuple[slice, ...]
@@ -45,6 +46,10 @@ class _Weight:
     def whole(self) -> torch.Tensor:
         return self.read(tuple(slice(0, size) for size in self.shape))
 
+    def __getitem__(self, index: EllipsisType) -> torch.Tensor:
+        """This is how transformers reads a stored weight."""
+        return self.whole()
+
 
 def load_pretrained(model: _Model, name: str | os.PathLike[str], *, revision: str | None = None) -> _Model:
     """Fills a Hugging Face model from a hub name or a folder, and returns it in training mode.
@@ -61,16 +66,12 @@ def load_pretrained(model: _Model, name: str | os.PathLike[str], *, revision: st
     tensors: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
     if any(t.is_meta for t in tensors.values()):
         raise ValueError("load_pretrained: the model is still on 'meta'. Call plait.parallelize on it first.")
-    stored = {key: weight for path in _files(os.fspath(name), revision) for key, weight in _open(path).items()}
+    stored = stored_weights(_files(os.fspath(name), revision))
     weights = _in_the_models_terms(stored, model)
     chosen = _choose(tensors, weights, os.fspath(name))
     _warn_of_unused(weights.keys() - tensors.keys(), model)
     for tensor, weight in chosen.items():
-        staged = Staged(tensor)
-        for box, part in staged.parts.items():
-            if part.numel():
-                part.copy_(weight.read(box.within(Box((0,) * tensor.dim(), weight.shape))))
-        staged.write()
+        fill(tensor, weight.read)
     runtime.sync()
     return model.train()
 
@@ -91,6 +92,11 @@ def _files(name: str, revision: str | None) -> list[str]:
             raise ValueError(f"load_pretrained: {path} is damaged: {error!r}") from None
         return [find(part) for part in parts]
     raise ValueError(f"load_pretrained: {name} has no weights. It needs one of {', '.join(_FILE_NAMES)}.")
+
+
+def stored_weights(paths: Iterable[str]) -> dict[str, _Weight]:
+    """The weights in these files by name, none of which is read yet."""
+    return {key: weight for path in paths for key, weight in _open(path).items()}
 
 
 def _open(path: str) -> dict[str, _Weight]:

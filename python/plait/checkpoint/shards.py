@@ -1,11 +1,15 @@
 """A tensor as the boxes that this process holds, whether it is on the device or on the CPU."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from plait import _C, runtime
+
+# glibc keeps the pages of the temporary tensors that lay between a model's shards, which adds half to their size.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 @dataclass(frozen=True)
@@ -62,3 +66,15 @@ class Staged:
         else:
             self._tensor.copy_(self.parts[self._boxes[0]])
         self.parts.clear()
+
+
+@torch.no_grad()
+def fill(t: torch.Tensor, read: Callable[[tuple[slice, ...]], torch.Tensor]) -> None:
+    """Overwrites a tensor. `read` is asked only for the slices that this process holds."""
+    staged = Staged(t)
+    for box, part in staged.parts.items():
+        if part.numel():
+            staged.parts[box] = read(box.within(_whole(t))).to(t.dtype)
+    staged.write()
+    if t.nbytes >= 1 << 20 and _trim is not None:
+        _trim(0)

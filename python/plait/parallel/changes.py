@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from plait import _C
 from plait.integrations import hugging_face
-from plait.parallel import annotating, placing
+from plait.parallel import annotating, placing, uploading
 from plait.parallel.notes import Record, Rule, note, notes_of, set_record
 from plait.sharding import users_marks
 
@@ -21,6 +21,7 @@ def shard_and_follow(model: nn.Module, rule: Rule) -> None:
     _watch_all_modules()
     placing.place(model, lambda: annotating.impose(model, rule))
     for module in model.modules():
+        uploading.load_onto_the_device(module)
         hooks = module._forward_pre_hooks
         for number in [number for number, hook in hooks.items() if hook is _before_forward]:
             del hooks[number]
@@ -48,6 +49,7 @@ def _on_new_module(parent: nn.Module, name: str, child: nn.Module | None) -> Non
     predecessors = {} if replaced is None else dict(replaced.named_modules())
     for path, module in child.named_modules():
         if notes_of(module).default is None:
+            uploading.load_onto_the_device(module)
             predecessor = predecessors.get(path, replaced if replaced is not None else parent)
             note(module, default=notes_of(predecessor).default or notes_of(parent).default)
             for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -77,10 +79,11 @@ def _inherit(module: nn.Module, name: str, parameter: Tensor, predecessor: nn.Mo
 def _before_forward(model: nn.Module, args: object) -> None:
     if not torch.compiler.is_compiling():
         # Dynamo may run this hook as it is, and still trace what it calls. Importing Dynamo takes seconds.
-        (_catch_up_untraced if "torch._dynamo" in sys.modules else _catch_up)(model)
+        (_catch_up_untraced if "torch._dynamo" in sys.modules else catch_up)(model)
 
 
-def _catch_up(model: nn.Module) -> None:
+def catch_up(model: nn.Module) -> None:
+    """Applies the rules again, if the model's parameters have changed."""
     if _fingerprint(model) in (None, notes_of(model).fingerprint):
         return
     roots = [module for module in model.modules() if notes_of(module).rules]
@@ -91,7 +94,7 @@ def _catch_up(model: nn.Module) -> None:
         note(root, fingerprint=_fingerprint(root))
 
 
-_catch_up_untraced = torch._disable_dynamo(_catch_up)
+_catch_up_untraced = torch._disable_dynamo(catch_up)
 
 
 def _fingerprint(model: nn.Module) -> tuple[object, ...] | None:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from plait import _C, runtime
 from plait.integrations.reparametrisations import plain_weights
+from plait.parallel import uploading
 from plait.parallel.unwritten import Unwritten
 
 # The tensors that an UninitialisedError has named, so that a second attempt does not take them for values.
@@ -34,9 +35,10 @@ def place(model: nn.Module, annotate: Callable[[], None]) -> None:
     """Moves a model to the device and calls `annotate`. Tensors on `meta` are initialised after that, so each
     device makes only its own shards. An initialiser may replace tensors, so `annotate` is then called again."""
     empty = to_empty(model)
-    model.to(runtime.device())
-    empty |= {t for _, t in _named_tensors(model) if _refused.pop(t, False) and not _C.has_content(t)}
-    annotate()
+    with uploading.mapped_parameters_last(model):
+        model.to(runtime.device())
+        empty |= {t for _, t in _named_tensors(model) if _refused.pop(t, False) and not _C.has_content(t)}
+        annotate()
     if empty:
         _initialise(model, empty)
         annotate()

@@ -1,0 +1,16 @@
+"""Gives the patches of other libraries the functions that they need from the layers above `integrations/`."""
+
+from plait import runtime
+from plait.checkpoint.pretrained import stored_weights
+from plait.integrations import attention_names, from_pretrained, pipelines, tensor_files
+from plait.parallel import by_default, loading
+
+
+def _set_up() -> None:
+    tensor_files.set_up()
+    attention_names.set_up()
+    from_pretrained.set_up(stored_weights, loading.split_on_arrival, loading.split_loaded)
+    pipelines.set_up(by_default.split_by_default)
+
+
+runtime.on_start.append(_set_up)
