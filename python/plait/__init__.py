@@ -12,6 +12,7 @@ from plait.checkpoint.priming import prime_optimizer
 from plait.explain.explaining import explain
 from plait.explain.report import Report
 from plait.explain.tracing import trace
+from plait.integrations import libraries as _loops  # noqa: F401
 from plait.loader import MpDeviceLoader
 from plait.mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, make_mesh, set_global_mesh
 from plait.parallel.fsdp import SpmdFullyShardedDataParallel

@@ -40,3 +40,7 @@ def use_mesh(mesh: _C.Mesh | None) -> None:
     count = _C.device_count()
     hardware = dataclasses.replace(typical_machine(), memory_bytes=_memory_cap)  # only its rates' ratios matter
     _C.choose_shardings(mesh or _C.Mesh.of_sizes([("all", count)], count), cluster_of(hardware, count))
+
+
+def is_on() -> bool:
+    return _memory_cap is not None

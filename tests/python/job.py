@@ -9,11 +9,12 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
 class Job:
-    def __init__(self, function, processes, devices, *arguments, **variables):
+    def __init__(self, function, processes, devices, *arguments, as_torchrun=False, **variables):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -33,8 +34,11 @@ class Job:
             "text": True,
             "cwd": Path(__file__).parent,
         }
+        if as_torchrun:  # on one host
+            variables |= {"LOCAL_WORLD_SIZE": str(processes), "TORCHELASTIC_RUN_ID": "test"}
+        ranks = ["RANK", "LOCAL_RANK"] if as_torchrun else ["RANK"]
         self.processes = [
-            subprocess.Popen(command, env=os.environ | variables | {"RANK": str(rank)}, **options)
+            subprocess.Popen(command, env=os.environ | variables | dict.fromkeys(ranks, str(rank)), **options)
             for rank in range(processes)
         ]
 
@@ -57,7 +61,8 @@ class Job:
         """The exit status and the output of each rank, which must all end by themselves in that time."""
         deadline = time.monotonic() + seconds
         chosen = [self.processes[rank] for rank in ranks or range(len(self.processes))]
-        outputs = [process.communicate(timeout=deadline - time.monotonic())[0] for process in chosen]
+        with ThreadPoolExecutor(len(chosen)) as pool:  # a rank whose pipe is full would hold up the others
+            outputs = list(pool.map(lambda each: each.communicate(timeout=deadline - time.monotonic())[0], chosen))
         return [(process.returncode, output) for process, output in zip(chosen, outputs, strict=True)]
 
 

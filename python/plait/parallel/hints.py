@@ -65,3 +65,4 @@ def remove_hooks(model: nn.Module, is_chosen: Callable[[HintingHook], bool]) -> 
                 if isinstance(owner, HintingHook) and is_chosen(owner):
                     del hooks[number]
                     module._forward_pre_hooks_with_kwargs.pop(number, None)
+                    module._forward_hooks_always_called.pop(number, None)

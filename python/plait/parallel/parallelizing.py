@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from plait import _arguments, runtime
 from plait._arguments import Axis, PartitionSpec
 from plait.mesh import Mesh
-from plait.parallel import changes, fsdp, layers, tensor_parallel
-from plait.parallel.hints import Hint, HintingHook, activations_in, remove_hooks
+from plait.parallel import batches, changes, fsdp, layers, tensor_parallel
+from plait.parallel.hints import Hint, remove_hooks
 from plait.parallel.notes import Annotation, Rule
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -24,14 +24,6 @@ _Plan = dict[str, _Spec]
 _REPLICATING = ("dp_replicate", "dp")
 _SHARDING = ("dp_shard", "fsdp")
 _KNOWN = (*_REPLICATING, *_SHARDING, "cp", "tp", "pp")
-
-
-@dataclass
-class _ShardInputs(HintingHook):
-    hint: Hint
-
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.hint.mark(activations_in((args, kwargs)), "batch")
 
 
 @dataclass(frozen=True)
@@ -73,8 +65,7 @@ class _Parallelism(Rule):
         fsdp.stop_splitting_batches(model)
         batch, sequence = self._axes(*_REPLICATING, *_SHARDING), self._axes("cp")
         if batch or sequence:
-            hook = _ShardInputs(self.key, Hint(self.mesh, [batch, sequence]))
-            model.register_forward_pre_hook(hook, with_kwargs=True)
+            batches.hint_batches(model, Hint(self.mesh, [batch, sequence]), self.key)
         self.renew_hints(model)
 
     def renew_hints(self, model: nn.Module) -> None:

@@ -1,0 +1,183 @@
+"""Times a step through each library's loop beside a hand-written plait loop that does the same work.
+
+Run it alone, or with `torchrun --standalone --nproc-per-node 2`. It prints a table of docs/libraries.md.
+"""
+
+import argparse
+import contextlib
+import functools
+import io
+import logging
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import plait
+from workloads import LLAMAS
+
+DEVICES, WARM_UP_STEPS, STEPS = 2, 4, 10
+WORKLOAD = LLAMAS["small"]
+ROWS = WORKLOAD.inputs()["input_ids"].repeat(WARM_UP_STEPS + STEPS, 1)
+
+
+class Clock:
+    """Is told of the end of each step, and waits for the devices only before and after the timed ones."""
+
+    def __init__(self) -> None:
+        self.steps, self.seconds, self.compiles = 0, 0.0, 0
+
+    def tick(self) -> None:
+        self.steps += 1
+        if sign := {WARM_UP_STEPS: -1, WARM_UP_STEPS + STEPS: 1}.get(self.steps):
+            plait.sync(wait=True)
+            self.seconds += sign * time.perf_counter() / STEPS
+            self.compiles += sign * plait.metrics()["compiles"]
+
+
+def _rows_a_process() -> int:
+    return WORKLOAD.batch // plait.process_count()
+
+
+def _data() -> Any:
+    return [{"input_ids": row, "labels": row} for row in ROWS]
+
+
+def _optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), fused=True)
+
+
+def by_hand(clock: Clock, like_sft: bool = False) -> None:
+    """SFTTrainer's defaults add bfloat16, activation checkpointing, and the entropy and accuracy of each step."""
+    from plait.parallel import own_rows
+
+    model = WORKLOAD.model()
+    own_rows.share_the_work(model)
+    optimizer = _optimizer(model)
+    if like_sft:
+        model.activation_checkpointing_enable()
+    for ids in plait.MpDeviceLoader(ROWS.split(_rows_a_process())[: WARM_UP_STEPS + STEPS], plait.device()):
+        with torch.autocast("plait", enabled=like_sft):
+            output = model(input_ids=ids, labels=ids)
+        metrics = []
+        if like_sft:
+            with torch.no_grad():
+                logs = output.logits[:, :-1].float().log_softmax(-1)
+                metrics = [-(logs.exp() * logs).sum(-1).mean(), (logs.argmax(-1) == ids[:, 1:]).float().mean()]
+                del logs
+        output.loss.backward()
+        del output
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        for metric in metrics:
+            metric.item()
+        clock.tick()
+
+
+def _train(clock: Clock, arguments: Any, make: Callable[..., Any]) -> None:
+    from transformers import TrainerCallback
+
+    callback: Any = type("Ticks", (TrainerCallback,), {"on_step_end": lambda *_, **__: clock.tick()})
+    with tempfile.TemporaryDirectory() as folder:
+        settings = arguments(folder, per_device_train_batch_size=_rows_a_process(), save_strategy="no")
+        settings.num_train_epochs, settings.disable_tqdm = 1, True
+        make(WORKLOAD.model(), settings, callbacks=[callback()]).train()
+
+
+def trainer(clock: Clock) -> None:
+    from transformers import Trainer, TrainingArguments
+
+    _train(clock, TrainingArguments, functools.partial(Trainer, train_dataset=_data()))
+
+
+def sft(clock: Clock) -> None:
+    import datasets
+    from transformers import AutoTokenizer
+    from trl import SFTConfig, SFTTrainer
+
+    datasets.disable_progress_bars()
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.pad_token = tokenizer.eos_token = tokenizer.bos_token = "!"  # within the model's vocabulary
+    data = datasets.Dataset.from_dict({"input_ids": ROWS.tolist()})
+    _train(clock, SFTConfig, functools.partial(SFTTrainer, train_dataset=data, processing_class=tokenizer))
+
+
+def accelerate(clock: Clock) -> None:
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator, model = Accelerator(), WORKLOAD.model()
+    loader = torch.utils.data.DataLoader(_data(), _rows_a_process())
+    model, optimizer, loader = accelerator.prepare(model, _optimizer(model), loader)
+    for batch in loader:
+        accelerator.backward(model(**batch).loss)
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.tick()
+
+
+def lightning(clock: Clock) -> None:
+    from lightning import LightningModule, Trainer
+
+    class Module(LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = WORKLOAD.model()
+
+        def training_step(self, batch: dict[str, torch.Tensor]) -> Any:
+            return self.net(**batch).loss
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            clock.tick()
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return _optimizer(self)
+
+    made = Trainer(max_epochs=1, gradient_clip_val=1.0, logger=False, enable_checkpointing=False)
+    made.fit(Module(), torch.utils.data.DataLoader(_data(), _rows_a_process()))
+
+
+# Each loop, and the hand-written one for its work.
+LOOPS: dict[str, tuple[Callable[[Clock], None], Callable[[Clock], None]]] = {
+    "Trainer": (trainer, by_hand),
+    "SFTTrainer": (sft, functools.partial(by_hand, like_sft=True)),
+    "Accelerate": (accelerate, by_hand),
+    "Lightning": (lightning, by_hand),
+}
+
+
+def timed(loop: Callable[[Clock], None]) -> Clock:
+    with contextlib.redirect_stdout(io.StringIO()):
+        loop(clock := Clock())
+    return clock
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("loops", nargs="*", default=list(LOOPS))
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    plait.use_spmd(DEVICES // int(os.environ.get("WORLD_SIZE", "1")))
+    lines = ["| Loop | ms a step | By hand | Ratio | Compiles |", "| --- | --- | --- | --- | --- |"]
+    for name in arguments.loops:
+        timed(LOOPS[name][0])
+        rounds = [[timed(loop) for loop in LOOPS[name]] for _ in range(arguments.rounds)]
+        ours, hand = (statistics.median(each.seconds for each in side) for side in zip(*rounds, strict=True))
+        compiles = sum(clock.compiles for clock, _ in rounds)
+        lines.append(f"| {name} | {ours * 1e3:.1f} | {hand * 1e3:.1f} | {ours / hand:.2f} | {compiles} |")
+    if plait.process_index() == 0:
+        print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()
