@@ -60,8 +60,8 @@ def _refuse_quantization(settings: Any) -> None:
     if not fields.get("dequantize"):
         method = fields.get("quant_method", "quantization_config")
         raise ValueError(
-            f"from_pretrained: plait has no quantized weights ({getattr(method, 'value', method)}). Load a model of "
-            "16 or 32 bits without a quantization_config. dtype=torch.bfloat16 and LoRA save memory too."
+            f"from_pretrained: plait has no quantized weights ({getattr(method, 'value', method)}). Load a model "
+            "of 16 or 32 bits without a quantization_config. dtype=torch.bfloat16 and LoRA save memory too."
         )
 
 
@@ -107,7 +107,10 @@ def _split_while_loading(
         # An adapter is loaded by the same function, into a model that already has its place.
         if not _is_for_the_device(load_config.device_map) or not any(p.is_meta for p in model.parameters()):
             return original(model, state_dict, checkpoint_files, load_config, **options)
-        if state_dict is None and not load_config.is_quantized and not load_config.disable_mmap:
+        is_mapped = (
+            state_dict is None and not load_config.disable_mmap and checkpoint_files[0].endswith(".safetensors")
+        )
+        if is_mapped and not load_config.is_quantized:
             state_dict = stored_weights(checkpoint_files)  # transformers would keep all that it reads mapped
         # Its threads would read and convert all the weights ahead.
         with split_on_arrival(model), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
@@ -126,8 +129,8 @@ def _split_while_loading(
     def load_distributed(original: Any, model: Any, folder: Any, device_map: Any, *rest: Any) -> Any:
         if _is_for_the_device(device_map):
             raise ValueError(
-                f"from_pretrained: {folder} is a checkpoint of torch.distributed. Load it without a device_map, and "
-                "call plait.parallelize."
+                f"from_pretrained: {folder} is a checkpoint of torch.distributed. Load it without a device_map, "
+                "and call plait.parallelize."
             )
         return original(model, folder, device_map, *rest)
 

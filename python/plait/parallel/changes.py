@@ -20,6 +20,32 @@ from plait.sharding import users_marks
 def shard_and_follow(model: nn.Module, rule: Rule) -> None:
     _watch_all_modules()
     placing.place(model, lambda: annotating.impose(model, rule))
+    _follow(model)
+
+
+def shard_additions(model: nn.Module) -> None:
+    """Shards new parameters now, and not at the next forward pass. The model may be a part of a sharded one."""
+    annotating.annotate_again(model)
+    _catch_up(model)
+
+
+def shard_as_part_of(model: nn.Module, addition: nn.Module) -> None:
+    """Shards a module that a wrapper keeps beside the model."""
+    _on_new_module(model, "", addition)
+
+
+def unwrap(model: nn.Module) -> None:
+    """Gives a model the rule and the hints of the wrapper that it was sharded in, if it has none of its own."""
+    notes = notes_of(model)
+    if notes.default is not None and not notes.rules:
+        note(model, rules=(notes.default.rule,))
+        notes.default.rule.add_hints(model, {rule.key for each in model.modules() for rule in notes_of(each).rules})
+        annotating.extend(model, notes.default.rule)
+        _follow(model)
+    _catch_up(model)
+
+
+def _follow(model: nn.Module) -> None:
     for module in model.modules():
         uploading.load_onto_the_device(module)
         hooks = module._forward_pre_hooks
@@ -79,11 +105,10 @@ def _inherit(module: nn.Module, name: str, parameter: Tensor, predecessor: nn.Mo
 def _before_forward(model: nn.Module, args: object) -> None:
     if not torch.compiler.is_compiling():
         # Dynamo may run this hook as it is, and still trace what it calls. Importing Dynamo takes seconds.
-        (_catch_up_untraced if "torch._dynamo" in sys.modules else catch_up)(model)
+        (_catch_up_untraced if "torch._dynamo" in sys.modules else _catch_up)(model)
 
 
-def catch_up(model: nn.Module) -> None:
-    """Applies the rules again, if the model's parameters have changed."""
+def _catch_up(model: nn.Module) -> None:
     if _fingerprint(model) in (None, notes_of(model).fingerprint):
         return
     roots = [module for module in model.modules() if notes_of(module).rules]
@@ -94,7 +119,7 @@ def catch_up(model: nn.Module) -> None:
         note(root, fingerprint=_fingerprint(root))
 
 
-_catch_up_untraced = torch._disable_dynamo(catch_up)
+_catch_up_untraced = torch._disable_dynamo(_catch_up)
 
 
 def _fingerprint(model: nn.Module) -> tuple[object, ...] | None:

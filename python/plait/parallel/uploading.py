@@ -1,7 +1,7 @@
 """Brings weights from the host to the device, where possible with each process copying only its own shards.
 
-An ordinary upload is a copy of the whole tensor in every process until its first use, which lets the processes check
-that they agree. A tensor that maps a file, as those of `from_pretrained` and safetensors do, is spared both.
+An ordinary upload is a copy of the whole tensor in every process until its first use, which lets the processes
+check that they agree. A tensor that maps a file, as those of `from_pretrained` and safetensors do, is spared both.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def split_like(value: Tensor, annotated: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def mapped_parameters_last(model: nn.Module) -> Iterator[None]:
-    """Within it, the parameters that map a file are on the device and empty, to be annotated before they are read."""
+    """Within it, the parameters that map a file are empty on the device, to be annotated before they are read."""
     values = {parameter: parameter.data for parameter in _mapped(model.parameters())}
     for parameter in values:
         parameter.data = torch.empty_like(parameter, device=runtime.device())
@@ -63,10 +63,9 @@ def load_onto_the_device(module: nn.Module) -> None:
 def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, about: dict[str, Any], *_: Any) -> None:
     for name, present in (module._parameters | module._buffers).items():
         value = state.get(prefix + name)
-        if present is None or present.device.type != "plait" or not isinstance(value, Tensor) or not value.is_cpu:
+        if present is None or present.device.type != "plait" or not isinstance(value, Tensor):
             continue
-        assigns = about.get("assign_to_params_buffers", False)
         if _mapped([value]) and _C.is_annotated(present) and value.shape == present.shape:
             state[prefix + name] = split_like(value, present)
-        elif assigns:
+        elif about.get("assign_to_params_buffers") and value.device.type not in ("plait", "meta"):
             state[prefix + name] = value.detach().to(present.device)

@@ -98,6 +98,19 @@ def test_a_new_head_has_the_values_that_the_cpu_gives_it(saved):
     torch.testing.assert_close(losses(model, IDS[:, 0] % 5), losses(reference, IDS[:, 0] % 5))
 
 
+def test_an_initialiser_that_draws_for_loaded_weights_leaves_the_head_as_on_the_cpu(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
+    config = transformers.Qwen3_5TextConfig(**sizes, num_hidden_layers=1, vocab_size=128)
+    transformers.Qwen3_5TextModel(config).save_pretrained(tmp_path)
+    heads = []
+    for device_map in "auto", None:
+        torch.manual_seed(3)
+        heads.append(
+            transformers.Qwen3_5ForCausalLM.from_pretrained(tmp_path, device_map=device_map).lm_head.weight
+        )
+    assert_same(*heads)
+
+
 def test_weights_are_cast_merged_and_resized_as_on_the_cpu(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.MixtralConfig(**sizes, num_hidden_layers=1, vocab_size=128)
@@ -211,6 +224,15 @@ def test_safetensors_reads_onto_the_device(tmp_path):
             assert_same(file.get_slice("0.weight")[2:5], reference[0].weight.data[2:5])
 
 
+def test_parallelize_takes_changes_to_mapped_weights_and_no_later_ones(saved):
+    model = AutoModelForCausalLM.from_pretrained(saved)
+    on_host = model.lm_head.weight.data.mul_(2)
+    expected = on_host.clone()
+    plait.parallelize(model, plait.make_mesh(fsdp=-1))
+    on_host.zero_()
+    assert_same(model.lm_head.weight, expected)
+
+
 def test_pickle_keeps_a_tensor_on_the_device():
     assert_same(pickle.loads(pickle.dumps(torch.ones(3).to("plait"))), torch.ones(3))
 
@@ -234,6 +256,18 @@ def load_and_save_in_a_job(small_folder, large_folder):
     if rank == 0:
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{large_folder}/saved.pt")
 
+    import peft
+
+    def adapted(seed, device_map):
+        torch.manual_seed(seed)
+        base = AutoModelForCausalLM.from_pretrained(small_folder, device_map=device_map)
+        return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+
+    model, reference = adapted(rank, "auto"), adapted(0, None)
+    assert_split_copy(model, reference)
+    tokens = model.generate(input_ids=IDS.to("plait"), max_new_tokens=2)
+    assert_same(tokens, reference.generate(input_ids=IDS, max_new_tokens=2))
+
     # The file has 16 bits, so even the CPU would need a copy of the whole model.
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_mib("VmRSS")
@@ -252,9 +286,8 @@ def test_processes_load_only_their_shards_and_one_saves_alone(saved, tmp_path):
     large.to_empty(device="cpu").save_pretrained(tmp_path)
     run_job(load_and_save_in_a_job, 2, 1, saved, tmp_path)
 
-    result = run_script(f"import torch; print(len(torch.load('{tmp_path}/saved.pt')['optimizer']['state']))")
-    reference = AutoModelForSequenceClassification.from_pretrained(saved)
-    assert result.stdout == f"{len(list(reference.parameters()))}\n", result.stderr
+    result = run_script(f"import sys, torch; torch.load('{tmp_path}/saved.pt'); print('plait' in sys.modules)")
+    assert result.stdout == "False\n", result.stderr
     torch.manual_seed(0)
     reference = AutoModelForSequenceClassification.from_pretrained(saved)
     optimizer = torch.optim.AdamW(reference.parameters())

@@ -1,0 +1,50 @@
+"""Keeps PEFT's adapters split, and equal in all processes.
+
+PEFT makes an adapter on the host and then moves it. PyTorch's registration hooks come before that move, and PEFT
+has no hook of its own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from plait.integrations.first_process import random_state_of_the_first_process
+from plait.integrations.importing import when_imported
+from plait.integrations.patching import check_fit, patch
+
+
+def set_up(
+    shard_additions: Callable[[nn.Module], None],
+    shard_as_part_of: Callable[[nn.Module, nn.Module], None],
+    unwrap: Callable[[nn.Module], None],
+) -> None:
+    def adapt_tuners(module: Any) -> None:
+        @patch(module.BaseTuner, "inject_adapter", "model")
+        def inject_adapter(original: Any, tuner: Any, model: nn.Module, *args: Any, **options: Any) -> Any:
+            result = _make(model, lambda: original(tuner, model, *args, **options))
+            shard_additions(model)
+            return result
+
+        @patch(module.BaseTuner, "_unload_and_optionally_merge")
+        def unload(original: Any, *args: Any, **options: Any) -> Any:
+            model = original(*args, **options)
+            unwrap(model)
+            return model
+
+    def adapt_models(module: Any) -> None:
+        @patch(module.PeftModel, "_setup_prompt_encoder", "adapter_name")
+        def set_up_prompts(original: Any, wrapper: Any, adapter_name: str) -> None:
+            _make(wrapper, lambda: original(wrapper, adapter_name))
+            shard_as_part_of(wrapper.base_model, wrapper.prompt_encoder)
+
+    when_imported("peft.tuners.tuners_utils", adapt_tuners)
+    when_imported("peft.peft_model", adapt_models)
+
+
+def _make(model: nn.Module, add_adapter: Callable[[], Any]) -> Any:
+    if not any(parameter.device.type == "plait" for parameter in model.parameters()):
+        return add_adapter()
+    check_fit("peft")
+    with random_state_of_the_first_process():
+        return add_adapter()
