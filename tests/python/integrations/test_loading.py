@@ -63,7 +63,19 @@ def test_a_device_map_splits_the_model(saved, device_map):
     assert not hasattr(model, "hf_device_map") and not model.training
 
 
-def test_so_does_a_default_device(saved):
+def test_transformers_may_be_imported_after_the_runtime_has_started(saved):
+    result = run_script(f"""
+        import sys, plait
+        plait.use_spmd(2)
+        print([name for name in ("transformers", "peft", "accelerate") if name in sys.modules])
+        from transformers import AutoModel
+        model = AutoModel.from_pretrained("{saved}", device_map="auto", attn_implementation="flash_attention_2")
+        print(model.config._attn_implementation, max(plait.sharding_of(model.embed_tokens.weight).tiles))
+    """)
+    assert result.stdout == "[]\nsdpa 2\n", result.stderr
+
+
+def test_a_default_device_splits_the_model(saved):
     with plait.device():
         model = AutoModelForCausalLM.from_pretrained(saved)
     assert_split_copy(model, AutoModelForCausalLM.from_pretrained(saved))
