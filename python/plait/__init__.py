@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 from plait import _build_check as _build_check  # must come before the extension is loaded
-from plait import _libraries as _libraries  # adds to what use_spmd does
 from plait._hardware.description import Hardware
 from plait.checkpoint.files import CheckpointError
 from plait.checkpoint.manager import CheckpointManager
@@ -12,6 +11,7 @@ from plait.checkpoint.priming import prime_optimizer
 from plait.explain.explaining import explain
 from plait.explain.report import Report
 from plait.explain.tracing import trace
+from plait.integrations import libraries as libraries  # adds to what use_spmd does
 from plait.loader import MpDeviceLoader
 from plait.mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, make_mesh, set_global_mesh
 from plait.parallel.fsdp import SpmdFullyShardedDataParallel

@@ -32,7 +32,8 @@ def imports_of(path):
 @pytest.mark.parametrize("depth", [None, 2], ids=["modules", "packages"])
 def test_there_is_no_circle_of_imports(depth):
     def unit(name):
-        return ".".join(name.split(".")[:depth])
+        is_top_layer = depth is not None and name.startswith("plait.integrations.libraries")
+        return ".".join(name.split(".")[: 3 if is_top_layer else depth])
 
     graph = defaultdict(set)
     for name, path in MODULES.items():

@@ -1,24 +1,23 @@
 """Makes transformers' `pipeline` run split on the device, unless it is told another one."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from plait.integrations.importing import when_imported
 from plait.integrations.patching import check_fit, patch
+from plait.parallel.by_default import split_by_default
 
 
-def set_up(split: Callable[[nn.Module], None]) -> None:
-    when_imported("transformers.pipelines.base", lambda module: _choose_the_device(module.Pipeline, split))
+def set_up() -> None:
+    when_imported("transformers.pipelines.base", _choose_the_device)
 
 
-def _choose_the_device(pipeline_class: type, split: Callable[[nn.Module], None]) -> None:
+def _choose_the_device(module: Any) -> None:
     """A pipeline looks for an accelerator in a fixed list. It finds none, and moves the model to the CPU."""
 
-    @patch(pipeline_class, "__init__", "model", "device")
+    @patch(module.Pipeline, "__init__", "model", "device")
     def initialise(original: Any, self: Any, *args: Any, **options: Any) -> None:
         call = inspect.signature(original).bind(self, *args, **options)
         model, device = call.arguments["model"], call.arguments.get("device")
@@ -31,8 +30,8 @@ def _choose_the_device(pipeline_class: type, split: Callable[[nn.Module], None])
         if not on_device:
             return original(self, *args, **options)  # type: ignore[no-any-return]
         check_fit("transformers")
-        split(model)
+        split_by_default(model)
         call.arguments["device"] = torch.device("plait", 0)
         original(*call.args, **call.kwargs)
         if (assistant := getattr(self, "assistant_model", None)) is not None:
-            split(assistant)
+            split_by_default(assistant)

@@ -6,17 +6,17 @@ A `device_map` can only give whole modules to devices, and the one hook into loa
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
 
-from plait.integrations.first_process import random_state_of_the_first_process
+from plait.checkpoint.pretrained import stored_weights
 from plait.integrations.importing import when_imported
+from plait.integrations.libraries.first_process import random_state_of_the_first_process
 from plait.integrations.patching import check_fit, patch
+from plait.parallel.loading import split_loaded, split_on_arrival
 
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 _MESH = (
@@ -24,16 +24,9 @@ _MESH = (
 )
 
 
-def set_up(
-    stored_weights: Callable[[list[str]], Mapping[str, object]],
-    split_on_arrival: Callable[[nn.Module], AbstractContextManager[None]],
-    split_loaded: Callable[[nn.Module], None],
-) -> None:
-    def adapt(module: Any) -> None:
-        _read_the_device_map(module)
-        _split_while_loading(module.PreTrainedModel, stored_weights, split_on_arrival, split_loaded)
-
-    when_imported("transformers.modeling_utils", adapt)
+def set_up() -> None:
+    when_imported("transformers.modeling_utils", _read_the_device_map)
+    when_imported("transformers.modeling_utils", _split_while_loading)
 
 
 def _is_plait(place: object) -> bool:
@@ -94,12 +87,9 @@ def _read_the_device_map(module: Any) -> None:
         return original(config, given, device_map, *rest, **options)
 
 
-def _split_while_loading(
-    model_class: type,
-    stored_weights: Callable[[list[str]], Mapping[str, object]],
-    split_on_arrival: Callable[[nn.Module], AbstractContextManager[None]],
-    split_loaded: Callable[[nn.Module], None],
-) -> None:
+def _split_while_loading(module: Any) -> None:
+    model_class = module.PreTrainedModel
+
     @patch(model_class, "_load_pretrained_model", "model", "state_dict", "checkpoint_files", "load_config")
     def load(
         original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
