@@ -63,7 +63,19 @@ def test_a_device_map_splits_the_model(saved, device_map):
     assert not hasattr(model, "hf_device_map") and not model.training
 
 
-def test_so_does_a_default_device(saved):
+def test_transformers_may_be_imported_after_the_runtime_has_started(saved):
+    result = run_script(f"""
+        import sys, plait
+        plait.use_spmd(2)
+        print([name for name in ("transformers", "peft", "accelerate") if name in sys.modules])
+        from transformers import AutoModel
+        model = AutoModel.from_pretrained("{saved}", device_map="auto", attn_implementation="flash_attention_2")
+        print(model.config._attn_implementation, max(plait.sharding_of(model.embed_tokens.weight).tiles))
+    """)
+    assert result.stdout == "[]\nsdpa 2\n", result.stderr
+
+
+def test_a_default_device_splits_the_model(saved):
     with plait.device():
         model = AutoModelForCausalLM.from_pretrained(saved)
     assert_split_copy(model, AutoModelForCausalLM.from_pretrained(saved))
@@ -96,6 +108,19 @@ def test_a_new_head_has_the_values_that_the_cpu_gives_it(saved):
     assert_split_copy(model, reference)
     assert next_number == expected_number
     torch.testing.assert_close(losses(model, IDS[:, 0] % 5), losses(reference, IDS[:, 0] % 5))
+
+
+def test_an_initialiser_that_draws_for_loaded_weights_leaves_the_head_as_on_the_cpu(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
+    config = transformers.Qwen3_5TextConfig(**sizes, num_hidden_layers=1, vocab_size=128)
+    transformers.Qwen3_5TextModel(config).save_pretrained(tmp_path)
+    heads = []
+    for device_map in "auto", None:
+        torch.manual_seed(3)
+        heads.append(
+            transformers.Qwen3_5ForCausalLM.from_pretrained(tmp_path, device_map=device_map).lm_head.weight
+        )
+    assert_same(*heads)
 
 
 def test_weights_are_cast_merged_and_resized_as_on_the_cpu(tmp_path):
@@ -211,6 +236,15 @@ def test_safetensors_reads_onto_the_device(tmp_path):
             assert_same(file.get_slice("0.weight")[2:5], reference[0].weight.data[2:5])
 
 
+def test_parallelize_takes_changes_to_mapped_weights_and_no_later_ones(saved):
+    model = AutoModelForCausalLM.from_pretrained(saved)
+    on_host = model.lm_head.weight.data.mul_(2)
+    expected = on_host.clone()
+    plait.parallelize(model, plait.make_mesh(fsdp=-1))
+    on_host.zero_()
+    assert_same(model.lm_head.weight, expected)
+
+
 def test_pickle_keeps_a_tensor_on_the_device():
     assert_same(pickle.loads(pickle.dumps(torch.ones(3).to("plait"))), torch.ones(3))
 
@@ -234,6 +268,18 @@ def load_and_save_in_a_job(small_folder, large_folder):
     if rank == 0:
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{large_folder}/saved.pt")
 
+    import peft
+
+    def adapted(seed, device_map):
+        torch.manual_seed(seed)
+        base = AutoModelForCausalLM.from_pretrained(small_folder, device_map=device_map)
+        return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+
+    model, reference = adapted(rank, "auto"), adapted(0, None)
+    assert_split_copy(model, reference)
+    tokens = model.generate(input_ids=IDS.to("plait"), max_new_tokens=2)
+    assert_same(tokens, reference.generate(input_ids=IDS, max_new_tokens=2))
+
     # The file has 16 bits, so even the CPU would need a copy of the whole model.
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_mib("VmRSS")
@@ -252,9 +298,8 @@ def test_processes_load_only_their_shards_and_one_saves_alone(saved, tmp_path):
     large.to_empty(device="cpu").save_pretrained(tmp_path)
     run_job(load_and_save_in_a_job, 2, 1, saved, tmp_path)
 
-    result = run_script(f"import torch; print(len(torch.load('{tmp_path}/saved.pt')['optimizer']['state']))")
-    reference = AutoModelForSequenceClassification.from_pretrained(saved)
-    assert result.stdout == f"{len(list(reference.parameters()))}\n", result.stderr
+    result = run_script(f"import sys, torch; torch.load('{tmp_path}/saved.pt'); print('plait' in sys.modules)")
+    assert result.stdout == "False\n", result.stderr
     torch.manual_seed(0)
     reference = AutoModelForSequenceClassification.from_pretrained(saved)
     optimizer = torch.optim.AdamW(reference.parameters())

@@ -2,6 +2,16 @@
 layers call, this stands above `parallel` and `checkpoint`."""
 
 from plait import runtime
-from plait.integrations.libraries import accelerate, lightning, transformers_trainer
+from plait.integrations.libraries import (
+    accelerate,
+    adapters,
+    attention_names,
+    from_pretrained,
+    lightning,
+    pipelines,
+    tensor_files,
+    transformers_trainer,
+)
 
-runtime.on_start += [accelerate.set_up, transformers_trainer.set_up, lightning.set_up]
+_LOADERS = (tensor_files, attention_names, from_pretrained, pipelines, adapters)
+runtime.on_start += [each.set_up for each in (*_LOADERS, accelerate, transformers_trainer, lightning)]

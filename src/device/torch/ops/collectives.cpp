@@ -66,7 +66,7 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   if (const auto work = find_object<c10d::Work>(torch::jit::last(*stack, op.schema().returns().size())))
     Engine::get().without_gil([&] { work->wait(); });
   for (const auto& [own, on_host, before] : staged) {
-    if (!has_same_bytes(on_host, before)) copy(own, on_host);
+    if (!has_same_bytes(on_host, before)) plait::copy(own, on_host);
   }
 }
 

@@ -6,17 +6,17 @@ A `device_map` can only give whole modules to devices, and the one hook into loa
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
 
-from plait.integrations.first_process import random_state_of_the_first_process
+from plait.checkpoint.pretrained import stored_weights
 from plait.integrations.importing import when_imported
+from plait.integrations.libraries.first_process import random_state_of_the_first_process
 from plait.integrations.patching import check_fit, patch
+from plait.parallel.loading import split_loaded, split_on_arrival
 
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 _MESH = (
@@ -24,16 +24,9 @@ _MESH = (
 )
 
 
-def set_up(
-    stored_weights: Callable[[list[str]], Mapping[str, object]],
-    split_on_arrival: Callable[[nn.Module], AbstractContextManager[None]],
-    split_loaded: Callable[[nn.Module], None],
-) -> None:
-    def adapt(module: Any) -> None:
-        _read_the_device_map(module)
-        _split_while_loading(module.PreTrainedModel, stored_weights, split_on_arrival, split_loaded)
-
-    when_imported("transformers.modeling_utils", adapt)
+def set_up() -> None:
+    when_imported("transformers.modeling_utils", _read_the_device_map)
+    when_imported("transformers.modeling_utils", _split_while_loading)
 
 
 def _is_plait(place: object) -> bool:
@@ -60,8 +53,8 @@ def _refuse_quantization(settings: Any) -> None:
     if not fields.get("dequantize"):
         method = fields.get("quant_method", "quantization_config")
         raise ValueError(
-            f"from_pretrained: plait has no quantized weights ({getattr(method, 'value', method)}). Load a model of "
-            "16 or 32 bits without a quantization_config. dtype=torch.bfloat16 and LoRA save memory too."
+            f"from_pretrained: plait has no quantized weights ({getattr(method, 'value', method)}). Load a model "
+            "of 16 or 32 bits without a quantization_config. dtype=torch.bfloat16 and LoRA save memory too."
         )
 
 
@@ -94,12 +87,9 @@ def _read_the_device_map(module: Any) -> None:
         return original(config, given, device_map, *rest, **options)
 
 
-def _split_while_loading(
-    model_class: type,
-    stored_weights: Callable[[list[str]], Mapping[str, object]],
-    split_on_arrival: Callable[[nn.Module], AbstractContextManager[None]],
-    split_loaded: Callable[[nn.Module], None],
-) -> None:
+def _split_while_loading(module: Any) -> None:
+    model_class = module.PreTrainedModel
+
     @patch(model_class, "_load_pretrained_model", "model", "state_dict", "checkpoint_files", "load_config")
     def load(
         original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
@@ -107,7 +97,10 @@ def _split_while_loading(
         # An adapter is loaded by the same function, into a model that already has its place.
         if not _is_for_the_device(load_config.device_map) or not any(p.is_meta for p in model.parameters()):
             return original(model, state_dict, checkpoint_files, load_config, **options)
-        if state_dict is None and not load_config.is_quantized and not load_config.disable_mmap:
+        is_mapped = (
+            state_dict is None and not load_config.disable_mmap and checkpoint_files[0].endswith(".safetensors")
+        )
+        if is_mapped and not load_config.is_quantized:
             state_dict = stored_weights(checkpoint_files)  # transformers would keep all that it reads mapped
         # Its threads would read and convert all the weights ahead.
         with split_on_arrival(model), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
@@ -126,8 +119,8 @@ def _split_while_loading(
     def load_distributed(original: Any, model: Any, folder: Any, device_map: Any, *rest: Any) -> Any:
         if _is_for_the_device(device_map):
             raise ValueError(
-                f"from_pretrained: {folder} is a checkpoint of torch.distributed. Load it without a device_map, and "
-                "call plait.parallelize."
+                f"from_pretrained: {folder} is a checkpoint of torch.distributed. Load it without a device_map, "
+                "and call plait.parallelize."
             )
         return original(model, folder, device_map, *rest)
 
