@@ -52,7 +52,15 @@ Program Agreement::agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& tr
     refuse_meeting(flush->empty() ? "runs a step" : "runs " + describe(*flush->running().back()));
   }
   if (!all_agree(summaries, kOps) || !all_agree(summaries, kData)) {
-    hold_the_same(flush, trace, target);
+    // One process alone may be reading its loss before the backward pass.
+    const bool has_backward = std::ranges::count(flush->running(), Phase::backward, &Entry::phase) > 0;
+    const auto extent =
+        all_agree(share({has_backward ? 1 : 0}), kOps) ? Flush::Extent::shared : Flush::Extent::shared_forward;
+    if (extent == Flush::Extent::shared_forward) {
+      trace.merge(flush->take_back());
+      flush = std::make_unique<Flush>(trace, target, extent);
+    }
+    hold_the_same(flush, trace, target, extent);
     summaries = compare();
   }
   check_settings(summaries);

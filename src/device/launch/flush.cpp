@@ -83,6 +83,9 @@ void Flush::select(Trace& trace, const Lazy* target, Extent extent, const Finger
   };
   enum class Fate : uint8_t { runs, stays, dies };
   std::vector<Fate> fates(trace.entries.size());
+  const size_t end = extent == Extent::shared_forward
+                         ? std::ranges::find(trace.entries, Phase::backward, &Entry::phase) - trace.entries.begin()
+                         : fates.size();
   for (size_t i = fates.size(); i-- > 0;) {
     const Entry& entry = trace.entries[i];
     // An op with no result is there for its effect, such as an assertion.
@@ -91,7 +94,7 @@ void Flush::select(Trace& trace, const Lazy* target, Extent extent, const Finger
         extent == Extent::all || target != nullptr || has_shared_part(trace, entry) ||
         std::ranges::any_of(entry.results, [](const LazyPtr& result) { return result->feeds_shared; });
     const Fate otherwise = live || target != nullptr ? Fate::stays : Fate::dies;
-    fates[i] = live && in_extent ? Fate::runs : otherwise;
+    fates[i] = live && in_extent && i < end ? Fate::runs : otherwise;
     for (const LazyPtr& operand : entry.operands) {
       visit(operand).needed |= live;
       operand->kept |= fates[i] == Fate::stays;

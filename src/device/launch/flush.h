@@ -12,7 +12,8 @@ class Flush final : public Execution::Undo {
  public:
   // An op is shared if it depends on a tensor that is per-device or split, or on one that automatic sharding
   // may split. The others each process can run alone.
-  enum class Extent : uint8_t { all, shared };
+  // `shared_forward` ends before the first op that autograd ran.
+  enum class Extent : uint8_t { all, shared, shared_forward };
   using Fingerprints = std::unordered_set<uint64_t>;
 
   // With a `target`, takes only its ancestors, and leaves the rest pending. Without, computes the values that are

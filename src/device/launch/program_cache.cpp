@@ -97,7 +97,8 @@ void ProgramCache::watch_for_recompiling(const Graph& graph) {
   for (const Node& node : graph.nodes) phases |= 1U << static_cast<unsigned>(node.scope.phase);
   const Node& first = graph.nodes.front();
   const Node& last = graph.nodes.back();
-  Versions& step = steps_[{first.location, first.call->op, last.location, last.call->op, phases}];
+  const DType dtype = last.results.empty() ? DType::absent : graph.type(last.results[0]).dtype;
+  Versions& step = steps_[{first.location, first.call->op, last.location, last.call->op, dtype, phases}];
   if (++step.count == kVersionsBeforeWarning - 1) step.last = graph;
   if (step.count < kVersionsBeforeWarning) return;
   TORCH_WARN("plait has compiled one step ", step.count, " times, which is slow. ",

@@ -34,7 +34,7 @@ class ProgramCache {
  private:
   // The graphs that start and end with the same ops on the same lines, and have the same phases, are taken to be
   // versions of one step. The lines alone would not do, since all of a library's loop is one line of the user's.
-  using Step = std::tuple<Location, std::string, Location, std::string, unsigned>;
+  using Step = std::tuple<Location, std::string, Location, std::string, DType, unsigned>;
   struct Versions {
     int count = 0;
     Graph last;

@@ -106,6 +106,8 @@ def accelerate(folder, dropout, resume):
     for epoch in range(resume, 2):
         for batch in loader:
             loss = model(**batch).loss
+            if accelerator.is_main_process and epoch == 0:
+                lines.append({"alone, before": loss.item()})
             accelerator.backward(loss)
             if accelerator.is_main_process:
                 lines.append({"alone": loss.item()})

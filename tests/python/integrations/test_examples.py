@@ -5,7 +5,9 @@ import importlib.util
 import io
 import os
 import re
+import shutil
 import sys
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -54,34 +56,38 @@ class Observer(contextlib.ExitStack):
         self.enter_context(register_optimizer_step_pre_hook(note_norm))
 
 
-def run_example(name, folder, arguments, samples=None):
-    """With `samples`, it runs without plait."""
+def run_example(name, folder, arguments, ours=None):
+    """Given what the run on plait found, it runs without plait."""
     os.makedirs(folder)
     os.chdir(folder)
     os.environ |= {"PLAIT_DEVICES": "2", "PLAIT_PLATFORM": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     sys.argv, sys.path = [name, *arguments], [str(EXAMPLES), *sys.path]
     source = (EXAMPLES / f"{name}.py").read_text()
-    if samples is not None:
+    if ours:
         source, count = re.subn(r"^(import plait|plait\.use_spmd\(\))$", "", source, flags=re.MULTILINE)
         assert count == 2
         importlib.import_module("transformers.training_args").is_torch_bf16_gpu_available = lambda: True
     names = {"__name__": "__main__"}
-    with Observer(samples) as seen, contextlib.redirect_stdout(io.StringIO()) as printed:
+    with Observer(ours and ours["samples"]) as seen, contextlib.redirect_stdout(io.StringIO()) as printed:
         exec(compile(source, str(EXAMPLES / f"{name}.py"), "exec"), names)
     found = {"losses": [t.item() for t in seen.losses], "norms": [t.item() for t in seen.norms]}
     found |= {"samples": seen.samples, "text": names.get("summaries", "" if seen.losses else printed.getvalue())}
-    if samples is None:
-        trainer = names.get("trainer")
-        models = [names.get("model"), getattr(trainer, "model", None), getattr(trainer, "ref_model", None)]
-        weights = [p for model in models if model is not None for p in model.parameters()]
-        assert weights and all(max(plait.sharding_of(p).tiles) == 2 for p in weights)
-    else:
-        assert_same_files(Path(folder).with_name("plait"), Path(folder))
-    return found
+    if ours:
+        assert_same_files(Path(folder).with_name("plait"), Path(folder), ours["weights"])
+        return found
+    models = [names.get(key) for key in ("model", "merged", "average")]
+    models += [getattr(names.get("trainer"), key, None) for key in ("model", "ref_model")]
+    models = [model for model in dict.fromkeys(models) if model is not None]
+    assert {max(plait.sharding_of(p).tiles) for model in models for p in model.parameters()} == {2}
+    return found | {"weights": {checksum(t) for model in models for t in model.state_dict().values()}}
 
 
-def assert_same_files(ours, theirs):
-    """This runs where plait has not started."""
+def checksum(t):
+    return zlib.crc32(t.cpu().contiguous().numpy())
+
+
+def assert_same_files(ours, theirs, checksums):
+    """This runs where plait has not started. The files are the library's own, and hold the final weights."""
     import safetensors.torch
 
     def weights(path):
@@ -91,8 +97,9 @@ def assert_same_files(ours, theirs):
     saved = [path.relative_to(theirs) for path in theirs.rglob("*") if path.suffix in (".safetensors", ".ckpt")]
     assert saved and not hasattr(torch, "plait")
     for path in saved:
-        # Adam moves a weight by the learning rate in a step, even if its gradient is all rounding.
-        torch.testing.assert_close(weights(ours / path), weights(theirs / path), atol=1e-3, rtol=1e-3)
+        found, wanted = weights(ours / path), weights(theirs / path)
+        assert {key: t.shape for key, t in found.items()} == {key: t.shape for key, t in wanted.items()}
+        assert [key for key, t in found.items() if checksum(t) not in checksums] == []
     for path in ours.rglob("training_args.bin"):
         torch.load(path, weights_only=False)
 
@@ -112,7 +119,8 @@ def test_an_example_gives_plain_pytorchs_numbers(name, tmp_path):
         pytest.skip("timm needs a torchvision that fits this PyTorch")
     arguments = [save_a_tiny_pipeline(tmp_path / "tiny")] if name == "diffusion" else []
     ours = in_new_process(None, run_example, name, tmp_path / "plait", arguments)
-    theirs = in_new_process(None, run_example, name, tmp_path / "plain", arguments, ours["samples"])
+    theirs = in_new_process(None, run_example, name, tmp_path / "plain", arguments, ours)
+    shutil.rmtree(tmp_path)  # a gigabyte of weights
     print(ours["losses"], theirs["losses"], ours["norms"], theirs["norms"])
     assert len(theirs["losses"]) >= 2 or theirs["text"]
     assert ours["text"] == theirs["text"]

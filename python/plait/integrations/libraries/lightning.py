@@ -1,6 +1,7 @@
 """An accelerator and a strategy for Lightning, under either of its names, which its `Trainer` takes by default."""
 
 import functools
+import importlib
 import os
 import weakref
 from collections.abc import Callable
@@ -125,9 +126,11 @@ def _alone(pl: ModuleType) -> Any:
 
 @functools.cache
 def _together(pl: ModuleType) -> Any:
+    environments = importlib.import_module(f"{pl.__name__}.plugins.environments")
+
     class PlaitStrategy(_steps(pl), pl.strategies.DDPStrategy):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
-            super().__init__(cluster_environment=pl.plugins.environments.TorchElasticEnvironment(), process_group_backend="gloo")
+            super().__init__(cluster_environment=environments.TorchElasticEnvironment(), process_group_backend="gloo")
 
         def setup_distributed(self) -> None:
             _C.separate_processes()

@@ -1,5 +1,6 @@
 """What transformers' `Trainer`, and those of TRL and sentence-transformers, need beyond Accelerate's changes."""
 
+import copy
 import os
 import re
 from collections.abc import Callable
@@ -26,6 +27,7 @@ def set_up() -> None:
     when_imported("transformers.training_args", _check_the_settings)
     when_imported("transformers.trainer", _split_the_model)
     when_imported("transformers.trainer", _keep_the_random_state)
+    when_imported("transformers.trainer", _save_plain_arguments)
     when_imported("transformers.trainer_pt_utils", _collect_on_the_host)
 
 
@@ -103,6 +105,22 @@ def _keep_the_random_state(module: ModuleType) -> None:
         original(self, checkpoint)
         if checkpoint is not None and os.path.isfile(path(self, checkpoint)):  # not if it was trained elsewhere
             device_module.set_rng_state(torch.load(path(self, checkpoint), weights_only=True))
+
+
+def _save_plain_arguments(module: ModuleType) -> None:
+    """`training_args.bin` is a pickle of the arguments with their device, which only plait could read."""
+
+    @patch(module.Trainer, "_save", "output_dir")
+    def _(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+        arguments = self.args
+        if _is_on_plait(arguments):
+            self.args = copy.copy(arguments)
+            self.args.distributed_state = copy.copy(arguments.distributed_state)
+            self.args.distributed_state.device = self.args._setup_devices = torch.device("cpu")
+        try:
+            original(self, *args, **kwargs)
+        finally:
+            self.args = arguments
 
 
 def _collect_on_the_host(module: ModuleType) -> None:
