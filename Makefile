@@ -10,7 +10,7 @@ INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=buil
 CXX_FILES = $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h')
 
 .PHONY: build build-tests demo chat-demo test lint format bench costs estimates clean
-.PHONY: ops random-programs sanitize fuzz two-hosts kill-saves installs
+.PHONY: ops models random-programs sanitize fuzz two-hosts kill-saves installs
 .PHONY: gpu-check gpu-build gpu-test gpu-bench
 
 $(BIN)/.ready: pyproject.toml
@@ -92,6 +92,9 @@ gpu-bench: $(GPU_SITE)/.ready
 # The long forms of checks that `make test` runs a slice of.
 ops: build
 	$(BIN)/python tests/python/op_sweep.py
+
+models: build
+	$(BIN)/python tests/python/model_sweep.py
 
 random-programs: build
 	$(BIN)/python tests/python/random_programs.py
