@@ -40,6 +40,17 @@ def test_pairs_are_derived_without_a_plan(name, columns, rows):
             assert {found for key, found in split.items() if key.endswith(f"{ending}.weight")} == {expected}, ending
 
 
+def test_pairs_are_derived_from_a_models_own_linear_class():
+    class Projection(nn.Module):
+        def __init__(self, inputs, outputs):
+            super().__init__()
+            self.in_features, self.out_features = inputs, outputs
+            self.weight = nn.Parameter(torch.randn(outputs, inputs))
+
+    model = plait.parallelize(nn.Sequential(Projection(8, 32), Projection(32, 8)), plait.make_mesh(tp=4))
+    assert tiles(model) == {"0.weight": (4, 1), "1.weight": (1, 4)}
+
+
 def test_inputs_are_split_over_the_data_axes_and_the_sequence():
     ids = put(torch.ones(4, 6).long())
     plait.parallelize(nn.Embedding(3, 2), plait.make_mesh(dp_replicate=2, cp=2))(ids)

@@ -23,6 +23,13 @@ def _stores_inputs_first(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D"
 
 
+def _imitates_linear(module: nn.Module) -> bool:
+    """Some models have a class of their own in the form of `nn.Linear`. A wrapper of one has no weight itself."""
+    weight = module._parameters.get("weight")
+    sizes = getattr(module, "out_features", None), getattr(module, "in_features", None)
+    return weight is not None and None not in sizes and weight.shape == sizes
+
+
 def _split_dims(module: nn.Module, by_column: bool) -> Iterator[tuple[nn.Parameter, int]]:
     """By column splits a projection's outputs, and by row its inputs."""
     weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
@@ -60,6 +67,8 @@ def _find_pairs(module: nn.Module, found: list[tuple[nn.Parameter, int]]) -> lis
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
             projections.append(_Projection(name, child, child.in_features, child.out_features))
+        elif _imitates_linear(child):
+            projections.append(_Projection(name, child, *reversed(child.get_parameter("weight").shape)))
         elif type(child).__name__ == "Conv1D":
             projections.append(_Projection(name, child, *child.get_parameter("weight").shape))
         elif not isinstance(child, nn.MultiheadAttention):
