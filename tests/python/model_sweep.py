@@ -138,8 +138,8 @@ def _nudged(model):
 
 
 def _faults_beyond_rounding(errors, load, split, batches, expected):
-    """In a deep net of batch norms, one rounding can take a ReLU across 0 and change every gradient. That excuses an
-    error only if rounding does as much on the CPU, and the error vanishes in float64."""
+    """In a deep net of batch norms, one rounding can take a ReLU across 0 and change every gradient. That excuses
+    an error only if rounding does as much on the CPU, and the error vanishes in float64."""
     own = [_errors(_train(_nudged(load()), batches), expected) for _ in range(8)]
     if faults := _faults(errors, lambda kind: max(1, 4 * max(each[kind][0] for each in own))):
         return faults
@@ -287,41 +287,52 @@ def page(results):
         _paragraph(f"**{title}:** {types(name for name in matching if tasks[name] == task)}.")
         for task, (title, _) in TASKS.items()
     )
+    summary = _paragraph(
+        f"`make models` writes this page. Of the {len(results)} classes that transformers "
+        f"{transformers.__version__} has for the tasks below, {len(built)} can be built tiny. Of those, "
+        f"{len(matching)} ({len(matching) / len(built):.1%}) train on plait as they do on the CPU. A class with "
+        "two tasks counts once."
+    )
+    own, shared, loss, exact = (
+        f"1e{math.log10(x):.0f}" for x in (OWN_ERROR, SHARED_ERROR, LOSS_ERROR, FLOAT64_SHARE)
+    )
+
+    def those(flag):
+        return _paragraph(f"They are {types(named(lambda result: getattr(result, flag)))}.")
+
     return f"""# Models
 
-`make models` writes this page. Of the {len(results)} classes that transformers {transformers.__version__} has for the tasks below, {len(built)} can be built
-tiny, and {len(matching)} of those ({len(matching) / len(built):.1%}) train on plait as they do on the CPU. A class with two tasks counts once.
+{summary}
 
 {_table(["Task", "Match", "Refused", "Wrong", "Not built"], rows)}
 
 ## Method
 
-Each model has its default configuration with tiny sizes, a layer of each kind and no dropout. It is saved, loaded by
-`from_pretrained`, and split by `parallelize` over four CPU devices: with `fsdp=4`, and with `fsdp=2, tp=2`. It then
-takes two steps of AdamW in float32, in training mode, on six rows. Text is padded and has an attention mask.
-Most models that also take an image or a sound are given one.
-{_paragraph(f"Fewer than half of the parameters get a gradient in: {types(named(lambda result: result.is_partly_trained))}.")}
+Each model has its default configuration, with tiny sizes and no dropout. It is saved, loaded by `from_pretrained`,
+and split by `parallelize` over four CPU devices: with `fsdp=4`, and with `fsdp=2, tp=2`. It then takes two steps of
+AdamW in float32, in training mode, on six rows. Text is padded and has an attention mask. Most models that also
+take an image or a sound are given one.
 
 | Compared with plain PyTorch | Bound |
 | --- | --- |
-| Both losses | {LOSS_ERROR:.0e} of the loss |
-| Each parameter's gradient in both steps, and its change | {OWN_ERROR:.0e} of its norm, plus {SHARED_ERROR:.0e} of the norm over all parameters |
-| Each buffer | {OWN_ERROR:.0e} of its norm |
-| Shards | Every matrix is split over `fsdp`, and some over `tp` too |
+| Both losses | {loss} of the loss |
+| Each parameter's gradients and change | {own} of the norm, plus {shared} of the norm over all parameters |
+| Each buffer | {own} of the norm |
 
-In some models, a few roundings of the weights make the CPU itself miss these bounds. There, plait may be off by four
-times as much as the CPU is, and in float64 must be within {FLOAT64_SHARE:.0e} of the bounds.
-{_paragraph(f"Those are: {types(named(lambda result: result.is_sensitive))}.")}
+The sweep also checks that every matrix is split over `fsdp`, and some over `tp` too.
 
-In some, `parallelize` finds no pair of projections to split over `tp`, and the sweep passes a `plan` that splits each
-weight's first dimension.
-{_paragraph(f"Those are: {types(named(lambda result: result.needs_plan))}.")}
+In some models, a few roundings of the weights make the CPU itself miss these bounds. There, plait may be off by
+four times as much as the CPU is, and in float64 must be within {exact} of the bounds.
+{those("is_sensitive")}
 
-To check a few classes, name them:
+In some, `parallelize` finds no pair of projections to split over `tp`, so the sweep passes a `plan` that splits
+each weight's first dimension.
+{those("needs_plan")}
 
-```sh
-.venv/bin/python tests/python/model_sweep.py LlamaForCausalLM ViTForImageClassification
-```
+In some, fewer than half of the parameters get a gradient, since an encoder is frozen or has no input.
+{those("is_partly_trained")}
+
+To check a few, name their classes or model types: `python tests/python/model_sweep.py llama BertForMaskedLM`.
 
 ## Refused
 

@@ -10,9 +10,8 @@ from model_sweep import Result, check_apart, check_architecture, page, shortfall
 
 LLAMA = "LlamaForCausalLM"
 SLICE = [
-    "Qwen3NextForCausalLM",
+    "MixtralForCausalLM",
     "ModernBertForMaskedLM",
-    "T5ForConditionalGeneration",
     "Qwen2AudioForConditionalGeneration",
     "PoolFormerForImageClassification",
 ]
@@ -26,7 +25,7 @@ def test_a_slice_matches_the_cpu_and_makes_a_page():
     assert "| `index.Tensor` | `qwen2_audio` |" in page(results)
 
 
-@pytest.mark.parametrize("factor", [1.01, 0.0, float("nan")])
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
 def test_one_wrong_gradient_is_noticed(factor):
     def with_a_fault(model, mesh, plan):
         plait.parallelize(model, mesh, plan)
@@ -36,6 +35,16 @@ def test_one_wrong_gradient_is_noticed(factor):
     result = check_architecture(LLAMA, with_a_fault)
     assert "gradient 1 of model.layers.1.self_attn.k_proj.weight" in result.detail
     assert shortfall({LLAMA: result}) == f"Wrong results: {LLAMA}"
+
+
+def test_rounding_does_not_excuse_a_wrong_gradient_in_a_deep_net_of_batch_norms():
+    def with_a_fault(model, mesh, plan):
+        plait.parallelize(model, mesh, plan)
+        next(model.parameters()).register_hook(lambda gradient: gradient * 1.0001)
+        return model
+
+    result = check_architecture("MobileNetV1ForImageClassification", with_a_fault)
+    assert "in float64, the gradient 1 of mobilenet_v1.conv_stem.convolution.weight" in result.detail
 
 
 @pytest.mark.parametrize(

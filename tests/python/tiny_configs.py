@@ -1,7 +1,7 @@
 """Makes a tiny configuration of any architecture in transformers.
 
-It is the architecture's default one, with sizes chosen by the names of their settings. It keeps a layer of each kind,
-and has no dropout or other noise.
+It is the architecture's default one, with sizes chosen by the names of their settings. It keeps a layer of
+each kind, and has no dropout or other noise.
 """
 
 import copy
@@ -19,9 +19,9 @@ FIRST_TOKEN, END_OF_TOKENS = 4, 60
 SIZES = {
     r"(.*_)?vocab_size(_per_layer_input)?|encoder_hash_byte_group_vocab|ngram_vocab_size_base": VOCABULARY,
     r"hidden_size(_global)?|d_model|n_embd|dim|emb_dim|word_embed_proj_dim|lru_width|d_latents": WIDTH,
-    r"(attention|encoder|decoder|audio|projector|pooler|backbone|downsample|cross|output)_hidden_size|pooler_output_size": WIDTH,
+    r"(attention|encoder|decoder|audio|projector|pooler|backbone|downsample|cross|output)_hidden_size": WIDTH,
     r"((in|out)put_)?embedding_(size|dim)|entity_emb_size|.*_embed_dim|projection_(dim|size)|output_dim": WIDTH,
-    r".*(conv|output|out)_channels?|class_expand|intra_bottleneck_size": WIDTH,
+    r".*(conv|output|out)_channels?|class_expand|pooler_output_size|intra_bottleneck_size": WIDTH,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|d_inner|feed_forward_size|(mlp|hidden)_dim": 48,
     r"(.*_)?num_(key_value|kv)_heads|num_query_groups|linear_num_key_heads|num_global_key_value_heads": 2,
     r"(.*_)?attention_heads|n_heads?|num_heads|(linear|index|indexer)_(n|num)(_value)?_heads": HEADS,
@@ -88,6 +88,7 @@ SPECIAL = {
     "encoder-decoder": {"decoder_start_token_id": 1, "pad_token_id": 0},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 3},
     "falcon_h1": {"mamba_d_ssm": 64},
+    "flint": {"mlp_only_layers": [0]},
     "focalnet": {"hidden_sizes": [32, 64, 128, 128]},
     "fun_asr_nano": {"adaptor_config": {"intermediate_size": WIDTH // 4}},
     "gemma3": {"mm_tokens_per_image": 4},
@@ -108,6 +109,8 @@ SPECIAL = {
     "hrm_text": {"num_layers_per_stack": None},
     "hunyuan_v1_dense": {"head_dim": HEAD},
     "hunyuan_v1_moe": {"head_dim": HEAD, "num_experts": 4, "moe_topk": 2},
+    "inkling2_loop_text": {"num_hidden_layers": 4, "layer_types": 2 * ["hybrid_sliding", "hybrid"]}
+    | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "mlp_only_layers": [0], "num_hidden_layers": 3}
     | {"layer_types": ["sliding_attention", *2 * ["indexed_attention"]], "index_layers": [1]}
@@ -121,6 +124,7 @@ SPECIAL = {
     "mamba2": {"num_heads": 8, "n_groups": 2},
     "mimi": {"upsample_groups": WIDTH, "codebook_size": 64, "num_quantizers": 2},
     "ministral": {"head_dim": HEAD},
+    "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "mobilebert": {"embedding_size": 16},
     "mobilenet_v1": {"depth_multiplier": 0.125, "image_size": 64},
     "mobilenet_v2": {"depth_multiplier": 0.125, "image_size": 64, "finegrained_output": False},
@@ -134,9 +138,10 @@ SPECIAL = {
     "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"]},
     "neomme": {"head_dim": 16},
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "perceiver": {"max_position_embeddings": LENGTH, "num_self_attention_heads": 4, "num_cross_attention_heads": 1},
-    "PerceiverForImageClassificationConvProcessing": {"d_model": 322, "image_size": 224},
-    "PerceiverForImageClassificationFourier": {"d_model": 261, "image_size": 224, "num_latents": 4},
+    "PerceiverForImageClassificationConvProcessing": {"d_model": 322},
+    "PerceiverForImageClassificationFourier": {"d_model": 261},
     "pop2piano": _T5,
     "pp_lcnet": {"scale": 0.25, "image_size": 64},
     "pvt": _PYRAMID,

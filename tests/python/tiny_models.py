@@ -36,7 +36,7 @@ def tiny_model(model_class, task):
     if count > MOST_PARAMETERS:
         raise ValueError(f"It still has {count:,} parameters.")
     model = model_class(config)
-    # A weight that starts at 0 would hide the gradients of those before it, and one that starts at 1 its own misuse.
+    # A weight that starts at 0 hides the gradients of those before it, and one that starts at 1 its own misuse.
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
@@ -85,6 +85,8 @@ def _unusual_batch(config, task):
             return _images(config) | text
         case "imagegpt":
             return text | {"labels": images["labels"]}
+        case "mllama_text_model":
+            return text | {"cross_attention_states": torch.randn(ROWS, 5, WIDTH)}
         case "musicgen_decoder" | "musicgen_melody_decoder":
             codebooks = [_text(config) for _ in range(config.num_codebooks)]
             ids, labels = (torch.stack([each[key] for each in codebooks], 1) for key in ("input_ids", "labels"))
