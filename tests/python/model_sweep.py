@@ -78,9 +78,9 @@ def architectures():
     return tasks
 
 
-def _model_type(name):
+def _model_types(name):
     mapping = TASKS[architectures()[name]][1]
-    return min((key for key, names in mapping.items() if name == names or name in tuple(names)), key=len)
+    return {key for key, names in mapping.items() if name in ([names] if isinstance(names, str) else names)}
 
 
 def _train(model, batches):
@@ -214,7 +214,9 @@ def check_architecture(name, parallelize=plait.parallelize):
             if faults:
                 return Result("wrong", f"With {axes}, {'; '.join(faults)}")
     metrics = plait.metrics()
-    return dataclasses.replace(result, host_ops=(*metrics["host_ops"],), gathered_ops=(*metrics["gathered_ops"],))
+    result.host_ops = tuple(metrics["host_ops"])
+    result.gathered_ops = tuple(metrics["gathered_ops"].keys() - metrics["host_ops"].keys())
+    return result
 
 
 def _check_in_time(name, seconds, parallelize):
@@ -264,7 +266,7 @@ def page(results):
         return [name for name, result in results.items() if is_chosen(result)]
 
     def types(names):
-        return _listing({_model_type(name) for name in names}) or "none"
+        return _listing({each for name in names for each in _model_types(name)}) or "none"
 
     def errors(kind):
         names = sorted(named(lambda result: result.kind == kind))
@@ -274,9 +276,9 @@ def page(results):
     def ops(field):
         users = collections.defaultdict(list)
         for name, result in results.items():
-            for op in getattr(result, field):
-                users[op.removeprefix("aten::")].append(name)
-        return _table(["Op", "Models"], [(f"`{op}`", types(names)) for op, names in sorted(users.items())])
+            if used := {op.removeprefix("aten::") for op in getattr(result, field)}:
+                users[_listing(used)].append(name)
+        return _table(["Ops", "Models"], [(used, types(names)) for used, names in sorted(users.items())])
 
     matching = named(lambda result: result.kind == "matches")
     built = named(lambda result: result.kind != "not built")
@@ -352,7 +354,7 @@ Each ends the graph and copies its operands to the host. `metrics()["host_ops"]`
 
 ## Ops on gathered operands
 
-Each runs on whole tensors on every device. `metrics()["gathered_ops"]` counts them.
+Besides those, these run on whole tensors on every device. `metrics()["gathered_ops"]` counts them.
 
 {ops("gathered_ops")}
 
@@ -367,7 +369,7 @@ def main():
     parser.add_argument("names", nargs="*", help="classes or model types to run, without writing the page")
     parser.add_argument("--timeout", type=int, default=300, help="seconds for one architecture")
     options = parser.parse_args()
-    known = {name: {name, _model_type(name)} for name in architectures()}
+    known = {name: {name, *_model_types(name)} for name in architectures()}
     if unknown := set(options.names).difference(*known.values()):
         parser.error(f"transformers has no {_listing(unknown)} for these tasks")
     results = {}

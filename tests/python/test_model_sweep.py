@@ -22,7 +22,7 @@ def test_a_slice_matches_the_cpu_and_makes_a_page():
     assert {name: result.detail for name, result in results.items() if result.kind != "matches"} == {}
     assert shortfall(results) is None
     assert "| Masked | 1 | 0 | 0 | 0 |" in page(results)
-    assert "| `index.Tensor` | `qwen2_audio` |" in page(results)
+    assert "| `index.Tensor`, `masked_select` | `qwen2_audio` |" in page(results)
 
 
 @pytest.mark.parametrize("factor", [1.01, float("nan")])

@@ -99,6 +99,8 @@ SPECIAL = {
         | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     },
     "gemma4_unified_assistant": _ASSISTANT,
+    "gemma4_text": {"global_head_dim": 2 * HEAD, "enable_moe_block": True}
+    | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 48},
     "glmasr": _FOUR_FRAMES,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
     "granite_speech": _GRANITE_SPEECH,
@@ -122,7 +124,7 @@ SPECIAL = {
     "longcat_flash": {"head_dim": HEAD},
     "longt5": _T5 | {"local_radius": 3},
     "mamba2": {"num_heads": 8, "n_groups": 2},
-    "mimi": {"upsample_groups": WIDTH, "codebook_size": 64, "num_quantizers": 2},
+    "mimi": {"upsample_groups": WIDTH, "codebook_size": 64, "num_quantizers": 8},
     "ministral": {"head_dim": HEAD},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "mobilebert": {"embedding_size": 16},
