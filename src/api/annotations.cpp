@@ -166,7 +166,8 @@ void hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leadi
           return can_be_hinted(gradient) ? hinted_both_ways(gradient, constraint) : gradient;
         });
   }
-  Recorder().hint(tensor, hint_for(tensor, mesh, leading, stage));
+  ConstraintPtr constraint = hint_for(tensor, mesh, leading, stage);  // it takes the mutex too
+  Recorder().hint(tensor, std::move(constraint));
 }
 
 at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,

@@ -128,6 +128,19 @@ std::optional<Rule> bucketize(const Op& op) {
   return rule;
 }
 
+// One sorted sequence serves all the values, or each row of values has its own.
+std::optional<Rule> searchsorted(const Op& op) {
+  Rule rule(op);
+  rule.may_fail = static_cast<bool>(op.tensor("sorter"));
+  const Slot sorted = op.tensor("sorted_sequence");
+  for (int64_t d = 0; d < op.result().rank(); ++d) {
+    std::vector<Site> sites{op.tensor("self")[d], op.result()[d]};
+    if (d < sorted.rank() - 1) sites = sites + std::vector<Site>{sorted[d], op.tensor("sorter")[d]};
+    rule.tie(sites);
+  }
+  return rule;
+}
+
 constexpr const char* kOutOfRange = "index out of range in self";
 
 std::string out_of_bounds(int64_t dim, int64_t size) {
@@ -181,6 +194,7 @@ void add_indexing(OpTable& table) {
   table.add({"index"}, index);
   table.add({"index_put", "_index_put_impl"}, index_put);
   table.add({"bucketize"}, bucketize);
+  table.add({"searchsorted"}, searchsorted);
   table.set({"index_add", "index_fill", "scatter", "index_put", "_index_put_impl"}, &OpInfo::lifted,
             {"alpha", "value", "values"});
   table.set({"embedding", "index_select", "gather", "index"}, &OpInfo::is_lookup, true);

@@ -56,6 +56,13 @@ RuleMaker batch_before_last(int64_t count) {
   };
 }
 
+// The batches of the two matrices broadcast.
+std::optional<Rule> solve_triangular(const Op& op) {
+  Rule rule(op);
+  for (int64_t d = -op.result().rank(); d < -2; ++d) rule.tie_broadcast(sites_at(op.operands_and_results(), d));
+  return rule;
+}
+
 // The ops named by filling in 1, 2 and 3 for '#', with their backward ops.
 void add_spatial(OpTable& table, const OpTable::Names& patterns) {
   for (const std::string& pattern : patterns) {
@@ -79,6 +86,7 @@ void add_rows(OpTable& table) {
       {"linalg_cholesky_ex", "linalg_inv_ex", "linalg_lu_factor_ex", "linalg_lu", "linalg_qr", "_linalg_svd",
        "_linalg_eigh", "_linalg_det", "_linalg_slogdet", "linalg_matrix_exp", "cholesky_inverse", "max_unpool2d"},
       batch_before_last(2));
+  table.add({"linalg_solve_triangular"}, solve_triangular);
   table.add({"channel_shuffle"}, [](const Op& op) { return std::optional(along(op, {1})); });
   table.add({"max_unpool3d"}, batch_before_last(3));
   table.add({"grid_sampler_2d", "grid_sampler_2d_backward"}, batch_before_last(3));
