@@ -11,7 +11,8 @@ from plait.integrations.libraries import (
     pipelines,
     tensor_files,
     transformers_trainer,
+    trl,
 )
 
 _LOADERS = (tensor_files, attention_names, from_pretrained, pipelines, adapters)
-runtime.on_start += [each.set_up for each in (*_LOADERS, accelerate, transformers_trainer, lightning)]
+runtime.on_start += [each.set_up for each in (*_LOADERS, accelerate, transformers_trainer, trl, lightning)]
