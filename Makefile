@@ -9,7 +9,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build
 CXX_FILES = $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: build build-tests demo chat-demo test lint format bench costs estimates clean
+.PHONY: build build-tests demo chat-demo test lint format bench costs loops estimates clean
 .PHONY: ops models random-programs sanitize fuzz two-hosts kill-saves installs
 .PHONY: gpu-check gpu-build gpu-test gpu-bench
 
@@ -59,6 +59,9 @@ bench: $(BIN)/.ready
 
 costs: build
 	$(BIN)/python benchmarks/costs.py
+
+loops: build
+	$(BIN)/python benchmarks/library_loops.py $(ARGS)
 
 estimates: build
 	$(BIN)/python benchmarks/planning.py

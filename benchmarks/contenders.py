@@ -11,6 +11,8 @@ import torch.distributed as dist
 from workloads import BY_COLUMN, BY_ROW, LLAMAS, Llama, Workload
 
 Step = Callable[[], float]
+# The set-up, and the number of processes.
+Entry = tuple[Callable[[Any], Step], int]
 DEVICES = 2
 
 
@@ -113,8 +115,7 @@ def jax_tp(workload: Llama) -> Step:
     return jax_llama.make_step(workload, DEVICES, tensor_parallel=True)
 
 
-# The set-up, and the number of processes.
-CONTENDERS: dict[str, tuple[Callable[[Any], Step], int]] = {
+CONTENDERS: dict[str, Entry] = {
     "Unsharded": (unsharded, 1),
     "DDP": (ddp, DEVICES),
     "FSDP2": (fsdp2, DEVICES),
@@ -128,7 +129,7 @@ CONTENDERS: dict[str, tuple[Callable[[Any], Step], int]] = {
     "plait TP (compiled)": (functools.partial(plait_tp, compiled=True), 1),
 }
 # For automatic.py.
-LAYOUTS: dict[str, tuple[Callable[[Any], Step], int]] = {
+LAYOUTS: dict[str, Entry] = {
     axis or "auto": (functools.partial(_plait, axis=axis), 1) for axis in (None, "dp", "fsdp", "tp")
 }
 

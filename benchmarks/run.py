@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 import loader_overlap
-from contenders import CONTENDERS, DEVICES, takes_part
+from contenders import CONTENDERS, DEVICES, LAYOUTS, takes_part
 from turns import WARM_UP_STEPS, Contender
 from workloads import LLAMAS, WORKLOADS
 
@@ -41,7 +41,7 @@ def product_rate() -> float:
 
 def race(workload: str, names: Sequence[str], rounds: int) -> dict[str, float]:
     """The median seconds a step."""
-    contenders = {name: Contender(name, workload) for name in names}
+    contenders = {name: Contender((CONTENDERS | LAYOUTS)[name], workload) for name in names}
     for contender in contenders.values():
         contender.run(WARM_UP_STEPS)
     for _ in range(rounds):

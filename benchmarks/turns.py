@@ -12,19 +12,19 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from contenders import CONTENDERS, DEVICES, LAYOUTS
+from contenders import DEVICES, Entry
 from workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
 
 
-def _serve(name: str, workload: str, rank: int, port: int, pipe: Connection) -> None:
+def _serve(entry: Entry, workload: str, rank: int, port: int, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
-    set_up, processes = (CONTENDERS | LAYOUTS)[name]
+    set_up, processes = entry
     torch.set_num_threads(DEVICES // processes)
     if processes > 1:
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-        os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(processes)}
+        os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(processes)}
         dist.init_process_group("gloo")
     step = set_up(WORKLOADS[workload])
     pipe.send(None)
@@ -39,7 +39,7 @@ def _serve(name: str, workload: str, rank: int, port: int, pipe: Connection) -> 
 
 
 class Contender:
-    def __init__(self, name: str, workload: str) -> None:
+    def __init__(self, entry: Entry, workload: str) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -48,9 +48,9 @@ class Contender:
         self.losses: list[float] = []
         self._pipes = []
         self._processes = []
-        for rank in range((CONTENDERS | LAYOUTS)[name][1]):
+        for rank in range(entry[1]):
             ours, theirs = context.Pipe()
-            arguments = (name, workload, rank, port, theirs)
+            arguments = (entry, workload, rank, port, theirs)
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)

@@ -16,7 +16,9 @@ data = Dataset.from_list(REVIEWS).map(lambda row: tokenizer(row["text"]))
 
 trainer = Trainer(
     model,
-    TrainingArguments("runs/trainer", num_train_epochs=2, eval_strategy="epoch", save_strategy="no", logging_steps=1),
+    TrainingArguments(
+        "runs/trainer", num_train_epochs=2, eval_strategy="epoch", save_strategy="no", logging_steps=1
+    ),
     train_dataset=data,
     eval_dataset=data,
     processing_class=tokenizer,

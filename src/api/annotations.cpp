@@ -42,7 +42,7 @@ bool is_weight(const at::Tensor& tensor) { return base_of(tensor).is_leaf() && b
 
 // An activation of a process that has data of its own is split over that process's devices alone.
 Sharding within_process(const Sharding& sharding, const at::Tensor& tensor) {
-  const Axes processes = Recorder().process_axes();
+  const Axes processes = Engine::get().process_axes();
   if (processes.empty()) return sharding;
   std::vector<Axes> axes;
   for (const Tiling& tiling : sharding.dims) axes.push_back(without(axes_of(tiling), processes));
@@ -166,8 +166,7 @@ void hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leadi
           return can_be_hinted(gradient) ? hinted_both_ways(gradient, constraint) : gradient;
         });
   }
-  ConstraintPtr constraint = hint_for(tensor, mesh, leading, stage);  // it takes the mutex too
-  Recorder().hint(tensor, std::move(constraint));
+  Recorder().hint(tensor, hint_for(tensor, mesh, leading, stage));
 }
 
 at::Tensor with_hint(const at::Tensor& tensor, const Mesh& mesh, const PartitionSpec& leading,

@@ -11,7 +11,7 @@ void separate_processes() {
   if (topology().process_count > 1) Engine::get().separate_processes();
 }
 
-bool are_processes_separate() { return !Recorder().process_axes().empty(); }
+bool are_processes_separate() { return !Engine::get().process_axes().empty(); }
 
 at::Tensor average_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
   check_on_device(gradient, "average_gradient");

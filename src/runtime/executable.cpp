@@ -54,7 +54,7 @@ uint64_t number_remote_exchanges(Executable& executable, const Topology& topolog
     const Sharding& sharding = program.values[id].sharding;
     if (!independent(sharding.axes(), topology.process_axes())) append_key(key, sharding);
   }
-  return hash_of(key);
+  return key.empty() ? 0 : hash_of(key);
 }
 
 // The layers of a model repeat their reshards, and planning one takes time for every pair of devices.

@@ -64,7 +64,8 @@ struct Executable {
   // The schedule's, with each `free` folded into the node before it.
   std::vector<Instruction> instructions;
   int exchange_count = 0;
-  // A hash of the exchanges between processes and of the results that are split over them. Processes whose programs
+  // A hash of the exchanges between processes and of the results that are split over them, or 0 if there
+  // are none. Processes whose programs
   // differ only in the rest can run them together.
   uint64_t common_part = 0;
   // Which of the commits a first run takes.

@@ -44,7 +44,9 @@ def train(reference, axes, optimizer=torch.optim.SGD, autocast=False, prepare=la
     model, rng = copy.deepcopy(reference), random.Random(str(axes))
     own_rows.share_the_work(model)
     run, start = prepare(model), copy.deepcopy(reference)
-    optimizers = [optimizer([p for p in each.parameters() if p.requires_grad], lr=0.05) for each in (model, reference)]
+    optimizers = [
+        optimizer([p for p in each.parameters() if p.requires_grad], lr=0.05) for each in (model, reference)
+    ]
     for _ in range(steps):
         for _microbatch in range(2):
             everyones = batches(rng)
@@ -58,7 +60,9 @@ def train(reference, axes, optimizer=torch.optim.SGD, autocast=False, prepare=la
             each.step()
             each.zero_grad()
         assert loss.item() == pytest.approx(losses[plait.process_index()].item(), rel=1e-2 if autocast else 1e-4)
-    flat = [torch.cat([p.detach().cpu().flatten() for p in each.parameters()]) for each in (model, reference, start)]
+    flat = [
+        torch.cat([p.detach().cpu().flatten() for p in each.parameters()]) for each in (model, reference, start)
+    ]
     assert relative_error(flat[0] - flat[2], flat[1] - flat[2]) < (3e-2 if autocast else 1e-3), axes
     return model
 
@@ -81,7 +85,9 @@ def every_kind_of_mesh():
     train(llama(), {"fsdp": 2, "cp": 2})
     train(llama(tie_word_embeddings=True), {"fsdp": 2, "pp": 2})
     train(mixtral(), {"fsdp": 2, "ep": 2})
-    with pytest.warns(UserWarning, match="axis 'tp' .* spans processes, so between them it only splits the weights"):
+    with pytest.warns(
+        UserWarning, match="axis 'tp' .* spans processes, so between them it only splits the weights"
+    ):
         train(llama(), {"tp": 4})
     with pytest.raises(ValueError, match="axis 'pp' .* spans processes"):
         train(llama(), {"pp": 2, "fsdp": 2})
@@ -172,9 +178,13 @@ def mistakes():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     own_rows.share_the_work(model)
     x = torch.ones(2, 8).to("plait")
-    with pytest.raises(dist.DistError, match=r"(?s)for ever.*rank 0: runs aten::.*rank 1: waits in c10d::barrier at .*py"):
+    with pytest.raises(
+        dist.DistError, match=r"(?s)for ever.*rank 0: runs aten::.*rank 1: waits in c10d::barrier at .*py"
+    ):
         model(x).sum().item() if rank == 0 else dist.barrier()
-    with pytest.raises(dist.DistError, match=r"(?s)what they do with the weights.*a weight of type f32\[8.*own_rows.py"):
+    with pytest.raises(
+        dist.DistError, match=r"(?s)what they do with the weights.*rank 0: aten::addmm.*own_rows.py"
+    ):
         model[rank](x).sum().item()
     with pytest.raises(dist.DistError, match="the values that they give them"), torch.no_grad():
         model[0].bias.add_(x[0] * rank)

@@ -1,6 +1,7 @@
 """Makes transformers' models work on the device."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from plait.integrations.patching import patch
 
 def set_up() -> None:
     when_imported("kernels._internals.layer.kernelize", _accept_the_device_for_hub_kernels)
+    when_imported("transformers.modeling_utils", _convert_saved_weights_on_the_host)
     when_imported("transformers.generation.utils", _generate_together)
 
 
@@ -26,6 +28,23 @@ def _accept_the_device_for_hub_kernels(module: Any) -> None:
     """
     if validate := getattr(module, "_validate_device_type", None):
         module._validate_device_type = lambda device_type: device_type == "plait" or validate(device_type)
+
+
+def _convert_saved_weights_on_the_host(module: ModuleType) -> None:
+    """`save_pretrained` cuts some weights, such as a mixture's experts, into those of the model's original format. The
+    one process that writes can read split weights alone, but cannot compute with them."""
+
+    @patch(module, "revert_weight_conversion", "model", "state_dict")
+    def _(original: Callable[..., Any], model: Any, state_dict: dict[str, Any]) -> Any:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter
+
+        may_write_alone = _C.process_count() > 1 and os.environ.get("LOCAL_RANK", "0") == "0"
+        if may_write_alone and any(
+            isinstance(each, WeightConverter) for each in get_model_conversion_mapping(model)
+        ):
+            state_dict = {name: t.cpu() if t.device.type == "plait" else t for name, t in state_dict.items()}
+        return original(model, state_dict)
 
 
 def _generate_together(module: ModuleType) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+from plait.integrations.patching import misfit
+
 # Python asks no other finder once one has found a module, so each module has one finder for all its adapters.
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
@@ -14,11 +16,18 @@ _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 def when_imported(name: str, adapt: Callable[[ModuleType], None]) -> None:
     """Calls `adapt` with the module: now if it is loaded, or else as soon as it is."""
     if name in sys.modules:
-        adapt(sys.modules[name])
+        _adapt(sys.modules[name], adapt)
         return
     if name not in _waiting:
         sys.meta_path.insert(0, _AdaptOnImport(name))
     _waiting.setdefault(name, []).append(adapt)
+
+
+def _adapt(module: ModuleType, adapt: Callable[[ModuleType], None]) -> None:
+    try:
+        adapt(module)
+    except AttributeError as error:
+        raise misfit(module.__name__.partition(".")[0], f"has no {error.name}") from error
 
 
 class _AdaptOnImport(importlib.abc.MetaPathFinder):
@@ -36,7 +45,7 @@ class _AdaptOnImport(importlib.abc.MetaPathFinder):
             def execute_and_adapt(module: ModuleType) -> None:
                 execute(module)
                 for adapt in _waiting[self._name]:
-                    adapt(module)
+                    _adapt(module, adapt)
 
             loader.exec_module = execute_and_adapt
         return spec

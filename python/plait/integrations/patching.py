@@ -40,7 +40,12 @@ def check_fit(*libraries: str) -> None:
     """To be called where a user begins to use these libraries on the device."""
     for library in libraries:
         if missing := _misfits.get(library):
-            raise RuntimeError(
-                f"plait does not fit {library} {sys.modules[library].__version__}, which has no "
-                f"{' and no '.join(missing)}. Install the version that plait's docs/libraries.md names."
-            )
+            raise misfit(library, f"has no {' and no '.join(missing)}")
+
+
+def misfit(library: str, cause: str) -> RuntimeError:
+    version = getattr(sys.modules[library], "__version__", "")
+    return RuntimeError(
+        f"plait does not fit {library} {version}, which {cause}. Install the version that plait's docs/libraries.md "
+        "names."
+    )

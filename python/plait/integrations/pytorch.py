@@ -1,13 +1,16 @@
 """What PyTorch's Python side must be told once the device exists."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils import backend_registration
 
 from plait import _C
 from plait.integrations import device_module
+from plait.integrations.patching import patch
 
 
 def set_up() -> None:
@@ -21,6 +24,26 @@ def set_up() -> None:
     _print_from_the_host()
     _finish_before_settings_change()
     _compile_without_inductor()
+    _communicate_over_gloo()
+
+
+def _communicate_over_gloo() -> None:
+    """The device's collectives run on the host, so a group needs a back end for the CPU. Without a back end's name,
+    c10d would make one for the accelerator alone. DDP would copy every gradient through the host, and split nothing."""
+    dist.Backend.default_device_backend_map["plait"] = "gloo"
+
+    @patch(dist.distributed_c10d.BackendConfig, "__init__", "backend")
+    def _(original: Callable[..., None], self: Any, backend: str) -> None:
+        original(self, "gloo" if backend == dist.Backend.UNDEFINED else backend)
+
+    @patch(torch.nn.parallel.DistributedDataParallel, "__init__", "module")
+    def _(original: Callable[..., None], self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if any(p.device.type == "plait" for p in module.parameters()):
+            raise ValueError(
+                "DistributedDataParallel cannot wrap a model on the plait device. Use plait.parallelize, or for a "
+                "loop in which each process has its own rows, Accelerate's prepare."
+            )
+        original(self, module, *args, **kwargs)
 
 
 def _scale_gradients_on_the_device() -> None:

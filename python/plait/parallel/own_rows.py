@@ -62,7 +62,9 @@ def _check_mesh(mesh: Mesh) -> None:
         advice = "Put it last in the mesh, and give each process as many devices with use_spmd(devices=...)."
         if name == "pp":
             raise ValueError(f"{problem}. {advice}")
-        warnings.warn(f"{problem}, so between them it only splits the weights, as 'fsdp' does. {advice}", stacklevel=1)
+        warnings.warn(
+            f"{problem}, so between them it only splits the weights, as 'fsdp' does. {advice}", stacklevel=1
+        )
 
 
 @torch.no_grad()

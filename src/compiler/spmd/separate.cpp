@@ -99,7 +99,7 @@ class Separator {
   ValueId add_gather(ValueId id, const Node& user) {
     const ValueId result = graph_.add_value({.type = graph_.type(id), .parameter = graph_.values[id].parameter});
     graph_.nodes.emplace_back(node_for(user, to_process_, {id}, {result})).scope.per_process = false;
-    if (facts_[id].form >= 0) witnesses_.push_back(facts_[id].source);
+    if (facts_[id].form >= 0) witnesses_.emplace_back(facts_[id].source).user = user.origin;
     return result;
   }
 
@@ -117,7 +117,7 @@ class Separator {
 
   void add(Node node) {
     if (!node.scope.per_process && any(node.results, &Facts::spread) && !gives_form(node))
-      witnesses_.push_back({.origin = node.origin});
+      witnesses_.push_back({.origin = node.origin, .user = node.origin});
     for (ValueId& id : node.operands) {
       if (reads_per_process(node) && facts_[id].common) id = gathered(id, node);
     }

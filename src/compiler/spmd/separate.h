@@ -24,6 +24,8 @@ namespace plait {
 struct Witness {
   int input = -1;
   int origin = -1;
+  // The recorded op that needs it.
+  int user = -1;
 };
 
 struct Separated {

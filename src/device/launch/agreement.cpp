@@ -85,13 +85,13 @@ Key Agreement::summary(const Flush& flush, std::array<uint64_t, kBits> fields, s
   return summary;
 }
 
-void Agreement::hold_the_same(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, Flush::Extent extent) {
+void Agreement::hold_the_same(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t last) {
   Key own;
   for (const LazyPtr& output : flush->outputs()) own.push_back(static_cast<int64_t>(output->fingerprint));
   Flush::Fingerprints wanted;
   for (const Key& theirs : share(own)) wanted.insert(theirs.begin(), theirs.end());
   trace.merge(flush->take_back());
-  flush = std::make_unique<Flush>(trace, target, extent, wanted);
+  flush = std::make_unique<Flush>(trace, target, Flush::Extent::shared, wanted, last);
 }
 
 void Agreement::forget_unheld(const std::vector<Key>& summaries) {
@@ -107,7 +107,7 @@ void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* t
   };
   std::vector<Key> summaries = compare();
   if (!all_agree(summaries, kOps)) {
-    hold_the_same(flush, trace, target, Flush::Extent::shared);
+    hold_the_same(flush, trace, target);
     summaries = compare();
   }
   check_settings(summaries);

@@ -57,7 +57,8 @@ class Agreement {
   // "ranks 0, 2: this" and "rank 1: that", a line each.
   std::string by_rank(const std::string& own);
   // Takes the flush again, with the outputs of every process.
-  void hold_the_same(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, Flush::Extent extent);
+  void hold_the_same(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target,
+                     uint64_t last = Flush::kNoLast);
   void forget_unheld(const std::vector<Key>& summaries);
   [[noreturn]] void refuse_meeting(const std::string& doing);
   std::string explain_difference(const Flush& flush, bool same_ops);

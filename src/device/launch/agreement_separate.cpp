@@ -18,19 +18,11 @@ constexpr const char* kAdvice =
 
 Key fingerprints_of(const Flush& flush, const std::vector<Witness>& witnesses) {
   Key fingerprints;
-  for (const auto& [input, origin] : witnesses) {
+  for (const auto& [input, origin, user] : witnesses) {
     fingerprints.push_back(static_cast<int64_t>(input >= 0 ? flush.input_values()[input]->fingerprint
                                                            : flush.running()[origin]->fingerprint));
   }
   return fingerprints;
-}
-
-std::string describe_use(const Flush& flush, const Witness& witness) {
-  if (witness.input < 0) return describe(*flush.running()[witness.origin]);
-  const LazyPtr& input = flush.input_values()[witness.input];
-  const auto reads_it = [&](const Entry* entry) { return std::ranges::count(entry->operands, input) > 0; };
-  return concat("a weight of type ", to_string(*input->type), " at ",
-                to_string((*std::ranges::find_if(flush.running(), reads_it))->location));
 }
 
 bool any_at_collective(const std::vector<Key>& summaries) {
@@ -51,23 +43,33 @@ Program Agreement::agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& tr
   if (any_at_collective(summaries)) {
     refuse_meeting(flush->empty() ? "runs a step" : "runs " + describe(*flush->running().back()));
   }
-  if (!all_agree(summaries, kOps) || !all_agree(summaries, kData)) {
-    // One process alone may be reading its loss before the backward pass.
-    const bool has_backward = std::ranges::count(flush->running(), Phase::backward, &Entry::phase) > 0;
-    const auto extent =
-        all_agree(share({has_backward ? 1 : 0}), kOps) ? Flush::Extent::shared : Flush::Extent::shared_forward;
-    if (extent == Flush::Extent::shared_forward) {
-      trace.merge(flush->take_back());
-      flush = std::make_unique<Flush>(trace, target, extent);
-    }
-    hold_the_same(flush, trace, target, extent);
+  const auto differ = [&] { return !all_agree(summaries, kOps) || !all_agree(summaries, kData); };
+  const auto witnesses_by_rank = [&] { return share(fingerprints_of(*flush, *program.witnesses)); };
+  check_settings(summaries);
+  if (differ()) {
+    hold_the_same(flush, trace, target);
     summaries = compare();
   }
-  check_settings(summaries);
-  if (!all_agree(summaries, kOps) || !all_agree(summaries, kData)) {
-    const size_t first = first_difference(share(fingerprints_of(*flush, *program.witnesses)));
-    const std::string where = first < program.witnesses->size() ? describe_use(*flush, program.witnesses->at(first))
-                                                                : "nothing more before the step is cut";
+  if (differ()) {
+    // One process may have stopped earlier, to read or to save. The others then run only as far.
+    const std::vector<Key> lists = witnesses_by_rank();
+    const size_t count = first_difference(lists);
+    if (std::ranges::any_of(lists, [&](const Key& list) { return list.size() == count; })) {
+      uint64_t last = Flush::kNoLast;
+      if (count < program.witnesses->size()) {
+        last = count > 0 ? flush->running()[program.witnesses->at(count - 1).user]->serial : 0;
+        trace.merge(flush->take_back());
+        flush = std::make_unique<Flush>(trace, target, Flush::Extent::shared, Flush::Fingerprints{}, last);
+      }
+      hold_the_same(flush, trace, target, last);
+      summaries = compare();
+    }
+  }
+  if (differ()) {
+    const size_t first = first_difference(witnesses_by_rank());
+    const std::string where = first < program.witnesses->size()
+                                  ? describe(*flush->running()[program.witnesses->at(first).user])
+                                  : "nothing more before the step is cut";
     TORCH_CHECK_WITH(DistError, false,
                      "plait: the processes differ in what they do with the weights, or in the values ",
                      "that they give them, first here:", by_rank(where), kAdvice);

@@ -140,29 +140,27 @@ void Engine::launch(const Lazy* target) {
 }
 
 void Engine::launch(const Lazy* target, Flush::Extent extent) {
-  const bool shared = extent == Flush::Extent::shared;
+  bool shared = extent == Flush::Extent::shared;
   const bool by_all = shared || peers_ == nullptr;
   auto flush = std::make_unique<Flush>(trace_, target, extent);
   std::unique_ptr<Execution> execution;
   try {
     Program program;
-    if (shared && separates_) program = agreement_->agree_on_common_part(flush, trace_, target, programs_);
-    if (shared && !separates_) agreement_->agree(flush, trace_, target, programs_.settings());
+    if (shared && separates_) {
+      program = agreement_->agree_on_common_part(flush, trace_, target, programs_);
+      shared = program.executable->common_part != 0;  // otherwise another process may have nothing to run
+    } else if (shared) {
+      agreement_->agree(flush, trace_, target, programs_.settings());
+    }
     if (flush->empty()) return;
     if (dry_run_) dry_run_->add(*flush, programs_.graph_of(*flush, by_all), /*runs=*/true);
     std::vector<Input> inputs = flush->inputs();
-    if (shared) agreement_->restrict_donation(inputs);
+    if (extent == Flush::Extent::shared) agreement_->restrict_donation(inputs);
     if (!program.executable) program = programs_.get(*flush, by_all);
     execution = runtime_.prepare(program.executable, std::move(inputs), flush->scalars(), shared);
   } catch (const c10::OutOfMemoryError&) {
     // As if the step's first op had run out, so that an optimizer's new state is still good for a smaller batch.
-    const auto uses_weights = [](const Entry* entry) {
-      const auto uses_parameters = [](const LazyPtr& value) { return value->from_parameter; };
-      return std::ranges::any_of(entry->operands, uses_parameters) &&
-             !std::ranges::all_of(entry->operands, uses_parameters);
-    };
-    const auto first = std::ranges::find_if(flush->running(), uses_weights);
-    const uint64_t serial = (first != flush->running().end() ? *first : flush->running().front())->serial;
+    const uint64_t serial = flush->running()[flush->start_of_step()]->serial;
     trace_.merge(flush->take_back());
     fail_from(serial, std::current_exception());
     raise(std::current_exception());

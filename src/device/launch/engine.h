@@ -56,6 +56,8 @@ class Engine {
   void round_partials(bool rounds);
   // See compiler/spmd/separate.h.
   void separate_processes();
+  // See `Graph::process_axes`. It needs no mutex.
+  Axes process_axes() const { return separates_ ? topology().process_axes() : Axes{}; }
   // If they are separate: launches what is pending, and waits until every process is about to call a collective
   // too.
   void meet_at_collective(const std::string& op);

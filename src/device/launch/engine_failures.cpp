@@ -76,9 +76,11 @@ void Engine::undo_failed_steps() {
     stopped[current_author()] = 0;
   } else if (first.failure) {
     error = first.failure->error;
-    // The op may be one of another process's graph.
-    const int origin = trace_.process_axes.empty() ? std::max(first.failure->origin, 0) : 0;
-    serial = static_cast<Flush&>(*first.undo).running()[origin]->serial;
+    const auto& flush = static_cast<Flush&>(*first.undo);
+    const int origin = std::max(first.failure->origin, 0);
+    // The op may be one of another process's graph, so all of them undo the whole step.
+    const bool is_of_any_graph = separates_ && first.reach().peers != nullptr;
+    serial = flush.running()[is_of_any_graph ? std::min(origin, flush.start_of_step()) : origin]->serial;
   }
   for (auto execution = failed.rbegin(); execution != failed.rend(); ++execution) {
     if ((*execution)->undo) trace_.merge(static_cast<Flush&>(*(*execution)->undo).take_back());

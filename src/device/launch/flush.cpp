@@ -49,8 +49,9 @@ std::vector<ValueId> add_nodes(Graph& graph, const Signature& signature, Node no
 
 }  // namespace
 
-Flush::Flush(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also) : stamp_(next_stamp()) {
-  select(trace, target, extent, also);
+Flush::Flush(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also, uint64_t last)
+    : stamp_(next_stamp()) {
+  select(trace, target, extent, also, last);
   number_values(also);
 }
 
@@ -73,7 +74,7 @@ Lazy& Flush::visit(const LazyPtr& value) const {
   return *value;
 }
 
-void Flush::select(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also) {
+void Flush::select(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also, uint64_t last) {
   const auto wanted = [&](const LazyPtr& value) {
     Lazy& result = visit(value);
     const bool for_others = also.contains(result.fingerprint);
@@ -83,9 +84,6 @@ void Flush::select(Trace& trace, const Lazy* target, Extent extent, const Finger
   };
   enum class Fate : uint8_t { runs, stays, dies };
   std::vector<Fate> fates(trace.entries.size());
-  const size_t end = extent == Extent::shared_forward
-                         ? std::ranges::find(trace.entries, Phase::backward, &Entry::phase) - trace.entries.begin()
-                         : fates.size();
   for (size_t i = fates.size(); i-- > 0;) {
     const Entry& entry = trace.entries[i];
     // An op with no result is there for its effect, such as an assertion.
@@ -94,7 +92,7 @@ void Flush::select(Trace& trace, const Lazy* target, Extent extent, const Finger
         extent == Extent::all || target != nullptr || has_shared_part(trace, entry) ||
         std::ranges::any_of(entry.results, [](const LazyPtr& result) { return result->feeds_shared; });
     const Fate otherwise = live || target != nullptr ? Fate::stays : Fate::dies;
-    fates[i] = live && in_extent && i < end ? Fate::runs : otherwise;
+    fates[i] = live && in_extent && entry.serial <= last ? Fate::runs : otherwise;
     for (const LazyPtr& operand : entry.operands) {
       visit(operand).needed |= live;
       operand->kept |= fates[i] == Fate::stays;
@@ -146,6 +144,15 @@ void Flush::number_values(const Fingerprints& also) {
     if (constraint) append_key(key_, *constraint);
   }
   for (const LazyPtr& output : outputs_) key_.push_back(output->id);
+}
+
+int Flush::start_of_step() const {
+  const auto first = std::ranges::find_if(running_, [](const Entry* entry) {
+    const auto uses_parameters = [](const LazyPtr& value) { return value->from_parameter; };
+    return std::ranges::any_of(entry->operands, uses_parameters) &&
+           !std::ranges::all_of(entry->operands, uses_parameters);
+  });
+  return first != running_.end() ? static_cast<int>(first - running_.begin()) : 0;
 }
 
 Graph Flush::graph() const {

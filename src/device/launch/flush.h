@@ -12,14 +12,15 @@ class Flush final : public Execution::Undo {
  public:
   // An op is shared if it depends on a tensor that is per-device or split, or on one that automatic sharding
   // may split. The others each process can run alone.
-  // `shared_forward` ends before the first op that autograd ran.
-  enum class Extent : uint8_t { all, shared, shared_forward };
+  enum class Extent : uint8_t { all, shared };
   using Fingerprints = std::unordered_set<uint64_t>;
+  static constexpr uint64_t kNoLast = UINT64_MAX;
 
   // With a `target`, takes only its ancestors, and leaves the rest pending. Without, computes the values that are
   // still held and empties the trace, except that a shared flush leaves the ops that lead to no shared one.
-  // `also` are values that other processes hold.
-  Flush(Trace& trace, const Lazy* target, Extent extent = Extent::all, const Fingerprints& also = {});
+  // `also` are values that other processes hold. The ops after the serial `last` are left too.
+  Flush(Trace& trace, const Lazy* target, Extent extent = Extent::all, const Fingerprints& also = {},
+        uint64_t last = kNoLast);
 
   // Whether the target, or without one any op on the trace, is shared.
   static bool is_shared(const Trace& trace, const Lazy* target);
@@ -29,6 +30,9 @@ class Flush final : public Execution::Undo {
   const Key& key() const { return key_; }
   Graph graph() const;
   const std::vector<const Entry*>& running() const { return running_; }
+
+  // The place among those of the first op in which data meets a weight, or else 0.
+  int start_of_step() const;
 
   const std::vector<LazyPtr>& input_values() const { return inputs_; }
   const std::vector<LazyPtr>& outputs() const { return outputs_; }
@@ -50,7 +54,7 @@ class Flush final : public Execution::Undo {
  private:
   // Resets the value's scratch space if this flush has not seen it yet.
   Lazy& visit(const LazyPtr& value) const;
-  void select(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also);
+  void select(Trace& trace, const Lazy* target, Extent extent, const Fingerprints& also, uint64_t last);
   void number_values(const Fingerprints& also);
 
   uint64_t stamp_;

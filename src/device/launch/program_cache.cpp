@@ -46,8 +46,9 @@ Program ProgramCache::get(const Flush& flush, bool by_all) {
   }
   const Key& key = automatic_ ? extended : flush.key();
   if (const auto* known = programs_.find(key)) return *known;
-  auto [graph, witnesses] = prepare(flush, by_all);
-  if (!warned_ && !graph.nodes.empty()) watch_for_recompiling(graph);
+  Graph recorded = flush.graph();
+  if (!warned_ && !recorded.nodes.empty()) watch_for_recompiling(recorded);
+  auto [graph, witnesses] = prepare(std::move(recorded), flush, by_all);
   auto executable =
       std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_, backend_);
   ++compiles;
@@ -56,10 +57,11 @@ Program ProgramCache::get(const Flush& flush, bool by_all) {
                           std::min(cost, kMaxProgramCost));
 }
 
-Graph ProgramCache::graph_of(const Flush& flush, bool by_all) const { return prepare(flush, by_all).graph; }
+Graph ProgramCache::graph_of(const Flush& flush, bool by_all) const {
+  return prepare(flush.graph(), flush, by_all).graph;
+}
 
-Separated ProgramCache::prepare(const Flush& flush, bool by_all) const {
-  Graph graph = flush.graph();
+Separated ProgramCache::prepare(Graph graph, const Flush& flush, bool by_all) const {
   graph.rounds_partials = rounds_partials_;
   if (separates_) return plait::separate_processes(std::move(graph), topology_.process_axes());
   if (!automatic_ || !by_all) return {std::move(graph)};

@@ -40,7 +40,7 @@ class ProgramCache {
     Graph last;
   };
 
-  Separated prepare(const Flush& flush, bool by_all) const;
+  Separated prepare(Graph graph, const Flush& flush, bool by_all) const;
   void watch_for_recompiling(const Graph& graph);
 
   Topology topology_;

@@ -20,8 +20,6 @@ class Recorder {
 
   // Of the last op, whose one result is the same in every process though its operands are not.
   void set_fingerprint(uint64_t fingerprint);
-  // See `Graph::process_axes`.
-  const Axes& process_axes() const { return engine_.trace_.process_axes; }
 
   // The elements that a tensor sees, and new ones for it, of its shape and dtype.
   LazyPtr read(const at::Tensor& tensor);

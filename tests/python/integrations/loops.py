@@ -54,7 +54,13 @@ def assert_split(model):
 
 def settings(folder, **changes):
     shared = {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": BATCH, "num_train_epochs": 2}
-    shared |= {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "logging_steps": 1, "learning_rate": 1e-3}
+    shared |= {
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+        "save_steps": 3,
+        "logging_steps": 1,
+        "learning_rate": 1e-3,
+    }
     return {"output_dir": str(folder), "use_cpu": not on_plait(), "disable_tqdm": True, **shared, **changes}
 
 
@@ -74,7 +80,12 @@ def trainer(folder, dropout, resume):
 
     arguments = settings(folder, gradient_accumulation_steps=2, load_best_model_at_end=True, num_train_epochs=3)
     made = transformers.Trainer(
-        new_model(dropout), transformers.TrainingArguments(**arguments), collate, rows(), rows(), compute_metrics=metrics
+        new_model(dropout),
+        transformers.TrainingArguments(**arguments),
+        collate,
+        rows(),
+        rows(),
+        compute_metrics=metrics,
     )
     lines = history(made, folder, resume)
     return [*lines, {"rank": made.args.process_index, "world": made.args.world_size}]

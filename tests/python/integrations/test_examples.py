@@ -31,7 +31,11 @@ class Observer(contextlib.ExitStack):
         super().__init__()
         self.losses, self.norms, self.samples = [], [], []
         functional = torch.nn.functional
-        backward, attention, draw = torch.Tensor.backward, functional.scaled_dot_product_attention, torch.multinomial
+        backward, attention, draw = (
+            torch.Tensor.backward,
+            functional.scaled_dot_product_attention,
+            torch.multinomial,
+        )
 
         def noting_backward(loss, *args, **kwargs):
             self.losses.append(loss.detach().clone())
@@ -107,7 +111,10 @@ def assert_same_files(ours, theirs, checksums):
 def save_a_tiny_pipeline(folder):
     import diffusers
 
-    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
+    blocks = {
+        "down_block_types": ["DownBlock2D", "AttnDownBlock2D"],
+        "up_block_types": ["AttnUpBlock2D", "UpBlock2D"],
+    }
     unet = diffusers.UNet2DModel(16, block_out_channels=[32, 32], layers_per_block=1, **blocks)
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder)
     return str(folder)

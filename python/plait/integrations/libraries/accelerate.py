@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from plait import _C, runtime
-from plait.integrations.libraries import refusals
 from plait.integrations.importing import when_imported
+from plait.integrations.libraries import refusals
 from plait.integrations.patching import check_fit, patch
 from plait.parallel import own_rows
 
@@ -42,7 +42,6 @@ def _join_the_job(module: ModuleType) -> None:
     def _(original: _Original, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
         if cpu:
             return original(self, cpu, *args, **kwargs)
-        check_fit("accelerate")
         self.device = runtime.device()
         if runtime.process_count() == 1:
             return None, module.DistributedType.NO
@@ -54,6 +53,7 @@ def _split_models(module: ModuleType) -> None:
     @patch(module.Accelerator, "__init__", "cpu", "mixed_precision")
     def _(original: _Original, self: Any, *args: Any, **options: Any) -> None:
         if not options.get("cpu") and not module.PartialState._shared_state.get("_cpu"):
+            check_fit("accelerate")
             for argument, (name, variable) in _OTHER_ENGINES.items():
                 if options.get(argument) is not None or os.environ.get(variable, "").lower() == "true":
                     refusals.refuse_engine(name)

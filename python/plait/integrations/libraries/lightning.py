@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from plait import _C, runtime
 from plait.integrations import device_module
-from plait.integrations.libraries import refusals
 from plait.integrations.importing import when_imported
+from plait.integrations.libraries import refusals
 from plait.integrations.patching import check_fit, patch
 from plait.parallel import own_rows
 
@@ -34,11 +34,12 @@ def set_up() -> None:
 def _be_the_default(pl: ModuleType) -> None:
     """Lightning takes any accelerator and strategy that it is given, but "auto" chooses from a fixed list. No
     hook of a model runs before a strategy for another device has moved it."""
+    library = pl.__name__.partition(".")[0]
     made_since_the_start: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @patch(pl.trainer.connectors.accelerator_connector._AcceleratorConnector, "__init__", "accelerator", "strategy")
     def _(original: _Original, self: Any, **options: Any) -> None:
-        check_fit(pl.__name__.partition(".")[0])
+        check_fit(library)
         if options["accelerator"] in ("auto", "gpu", "cuda", "plait"):
             options |= _for_plait(pl, **options)
         original(self, **options)
@@ -46,6 +47,7 @@ def _be_the_default(pl: ModuleType) -> None:
 
     @patch(pl.strategies.Strategy, "connect", "model")
     def _(original: _Original, self: Any, model: Any) -> None:
+        check_fit(library)
         if (device := self.root_device).type != "plait":
             refusals.check_other_device(model, device, "Trainer", is_asked_for=self in made_since_the_start)
         original(self, model)
@@ -130,7 +132,9 @@ def _together(pl: ModuleType) -> Any:
 
     class PlaitStrategy(_steps(pl), pl.strategies.DDPStrategy):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
-            super().__init__(cluster_environment=environments.TorchElasticEnvironment(), process_group_backend="gloo")
+            super().__init__(
+                cluster_environment=environments.TorchElasticEnvironment(), process_group_backend="gloo"
+            )
 
         def setup_distributed(self) -> None:
             _C.separate_processes()
@@ -175,7 +179,9 @@ def _steps(pl: ModuleType) -> Any:
             return result
 
         def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-            states = [self.broadcast(device_module.get_rng_state(), rank) for rank in range(runtime.process_count())]
+            states = [
+                self.broadcast(device_module.get_rng_state(), rank) for rank in range(runtime.process_count())
+            ]
             super().save_checkpoint(checkpoint | {_RANDOM_STATES: states}, *args, **kwargs)
 
         def load_optimizer_state_dict(self, checkpoint: dict[str, Any]) -> None:

@@ -12,8 +12,8 @@ from torch import nn
 
 from plait._nested import map_tensors
 from plait.integrations import device_module
-from plait.integrations.libraries import refusals
 from plait.integrations.importing import when_imported
+from plait.integrations.libraries import refusals
 from plait.integrations.patching import check_fit, patch
 from plait.parallel import own_rows
 
@@ -65,7 +65,9 @@ def _check_the_settings(module: ModuleType) -> None:
             if _FOREIGN_OPTIMIZER.search(name := module.OptimizerNames(self.optim).value):
                 refusals.refuse_optimizer(name)
             if self.use_liger_kernel:
-                raise ValueError("Liger's kernels cannot run on plait's device, which fuses ops itself. Remove use_liger_kernel.")
+                raise ValueError(
+                    "Liger's kernels cannot run on plait's device, which fuses ops itself. Remove use_liger_kernel."
+                )
         original(self)
 
 

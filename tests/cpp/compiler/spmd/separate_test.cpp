@@ -61,8 +61,9 @@ std::string collectives_between_processes(int64_t rows, int chunks) {
       nodes += concat("%x", at + 1, ": f32[", rows, ", 512] = aten::mm(%x", at, ", mat2=%w", layer, ")\n");
     nodes += concat("%t", layer, ": f32[512, ", rows, "] = plait::permute(%x", at, ", dims=[1, 0])\n");
     nodes += concat("%g", layer, ": f32[512, 512] = aten::mm(%t", layer, ", mat2=%x", at, ")\n");
-    nodes += concat("%s", layer, ": f32[512, 512] constraint([2*256{2:1}, _] sum{2:2}, open) = plait::sum_processes(%g",
-                    layer, ")\n");
+    nodes +=
+        concat("%s", layer, ": f32[512, 512] constraint([2*256{2:1}, _] sum{2:2}, open) = plait::sum_processes(%g",
+               layer, ")\n");
     nodes += concat("%r", layer, ": f32[512, 512] constraint([512{4:1}, _]) = plait::constrain(%s", layer, ")\n");
     results += concat(", %r", layer);
   }
@@ -71,7 +72,8 @@ std::string collectives_between_processes(int64_t rows, int chunks) {
   for (const auto& [kind, n] : made.order) {
     if (kind == Instruction::Kind::commit) text += "commit";
     const Collective* collective = kind == Instruction::Kind::start ? collective_of(made.graph.nodes[n]) : nullptr;
-    if (collective != nullptr && collective->kind != Collective::Kind::none && !independent(collective->axes, kProcesses))
+    if (collective != nullptr && collective->kind != Collective::Kind::none &&
+        !independent(collective->axes, kProcesses))
       text += concat(to_string(collective->kind), " ");
   }
   return text;

@@ -1,6 +1,6 @@
 """Times a step through each library's loop beside a hand-written plait loop that does the same work.
 
-Run it alone, or with `torchrun --standalone --nproc-per-node 2`. It prints a table of docs/libraries.md.
+It prints the table of docs/libraries.md, and fails if a loop compiles anything once it is warm.
 """
 
 import argparse
@@ -12,16 +12,17 @@ import os
 import statistics
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import plait
+from contenders import DEVICES, Step
+from turns import Contender
 from workloads import LLAMAS
 
-DEVICES, WARM_UP_STEPS, STEPS = 2, 4, 10
+WARM_UP_STEPS, STEPS = 4, 8
 WORKLOAD = LLAMAS["small"]
 ROWS = WORKLOAD.inputs()["input_ids"].repeat(WARM_UP_STEPS + STEPS, 1)
 
@@ -54,14 +55,11 @@ def _optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
 
 def by_hand(clock: Clock, like_sft: bool = False) -> None:
     """SFTTrainer's defaults add bfloat16, activation checkpointing, and the entropy and accuracy of each step."""
-    from plait.parallel import own_rows
-
-    model = WORKLOAD.model()
-    own_rows.share_the_work(model)
+    model = plait.parallelize(WORKLOAD.model(), plait.make_mesh(fsdp=-1))
     optimizer = _optimizer(model)
     if like_sft:
         model.activation_checkpointing_enable()
-    for ids in plait.MpDeviceLoader(ROWS.split(_rows_a_process())[: WARM_UP_STEPS + STEPS], plait.device()):
+    for ids in plait.MpDeviceLoader(ROWS.split(WORKLOAD.batch), plait.device()):
         with torch.autocast("plait", enabled=like_sft):
             output = model(input_ids=ids, labels=ids)
         metrics = []
@@ -110,9 +108,7 @@ def sft(clock: Clock) -> None:
 
 def accelerate(clock: Clock) -> None:
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
 
-    AcceleratorState._reset_state(reset_partial_state=True)
     accelerator, model = Accelerator(), WORKLOAD.model()
     loader = torch.utils.data.DataLoader(_data(), _rows_a_process())
     model, optimizer, loader = accelerator.prepare(model, _optimizer(model), loader)
@@ -154,29 +150,42 @@ LOOPS: dict[str, tuple[Callable[[Clock], None], Callable[[Clock], None]]] = {
 }
 
 
-def timed(loop: Callable[[Clock], None]) -> Clock:
-    with contextlib.redirect_stdout(io.StringIO()):
-        loop(clock := Clock())
-    return clock
+def set_up(loop: Callable[[Clock], None], workload: object) -> Step:
+    """Its step is a whole run, and gives the seconds that one of the run's steps took."""
+    logging.disable(logging.WARNING)
+    plait.use_spmd(DEVICES // int(os.environ.get("WORLD_SIZE", "1")))
+
+    def run() -> float:
+        with contextlib.redirect_stdout(io.StringIO()):
+            loop(clock := Clock())
+        if clock.compiles:
+            raise RuntimeError(f"{loop} compiled {clock.compiles} programs after its first steps.")
+        return clock.seconds
+
+    return run
+
+
+def race(name: str, processes: int, rounds: int) -> str:
+    pair = [Contender((functools.partial(set_up, loop), processes), "small") for loop in LOOPS[name]]
+    for _ in range(rounds):
+        for contender in pair:
+            contender.run(1)
+    for contender in pair:
+        contender.close()
+    ours, hand = (statistics.median(contender.losses) for contender in pair)
+    return f"{ours / hand:.2f} ({ours * 1e3:.0f} ms)"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loops", nargs="*", default=list(LOOPS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    plait.use_spmd(DEVICES // int(os.environ.get("WORLD_SIZE", "1")))
-    lines = ["| Loop | ms a step | By hand | Ratio | Compiles |", "| --- | --- | --- | --- | --- |"]
+    print("| Loop | One process | Two processes |\n| --- | --- | --- |")
     for name in arguments.loops:
-        timed(LOOPS[name][0])
-        rounds = [[timed(loop) for loop in LOOPS[name]] for _ in range(arguments.rounds)]
-        ours, hand = (statistics.median(each.seconds for each in side) for side in zip(*rounds, strict=True))
-        compiles = sum(clock.compiles for clock, _ in rounds)
-        lines.append(f"| {name} | {ours * 1e3:.1f} | {hand * 1e3:.1f} | {ours / hand:.2f} | {compiles} |")
-    if plait.process_index() == 0:
-        print("\n".join(lines))
+        print(
+            f"| {name} | {' | '.join(race(name, count, arguments.rounds) for count in (1, DEVICES))} |", flush=True
+        )
 
 
 if __name__ == "__main__":
