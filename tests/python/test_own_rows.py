@@ -3,6 +3,7 @@ of the processes' losses."""
 
 import copy
 import random
+import types
 import warnings
 
 import pytest
@@ -97,6 +98,21 @@ def test_every_kind_of_mesh():
     run_job(every_kind_of_mesh, 2, 2)
 
 
+class Strided(nn.Module):
+    """Its linear layers take another path through PyTorch for one row than for several."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.layers = nn.Embedding(128, 8), nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))
+        self.layers[1].requires_grad_(False)
+
+    def forward(self, input_ids, **_):
+        x = self.table(input_ids[: 1 + len(input_ids[0]) % 2])
+        for layer in self.layers:
+            x = layer(x.transpose(0, 1)).tanh()
+        return types.SimpleNamespace(loss=x.float().square().mean())
+
+
 def every_kind_of_step():
     def checkpointed(model):
         model.activation_checkpointing_enable()
@@ -105,6 +121,8 @@ def every_kind_of_step():
     separate()
     axes = {"fsdp": plait.global_runtime_device_count()}
     train(gpt2(), axes)
+    train(Strided(), axes)
+    train(Strided(), axes, autocast=True)
     train(llama(), axes, autocast=True, prepare=checkpointed)
     train(llama(), axes, torch.optim.Adafactor)
     train(llama(1), axes, prepare=torch.compile, steps=1)
@@ -172,6 +190,30 @@ def test_collectives_take_the_devices_tensors_and_a_failed_step_is_undone_everyw
     run_job(collectives, 2, 1)
 
 
+def saving_alone(folder):
+    """What is pending in both is launched by the other's next step, and then by its end."""
+    rank = separate()
+    model, source = mixtral(), transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/source")
+    own_rows.share_the_work(model)
+    model.load_state_dict(source.state_dict())
+    if rank == 0:
+        model.save_pretrained(f"{folder}/loaded")
+    ids = torch.arange(3 + rank)[None]
+    torch.testing.assert_close(model(ids.to("plait")).logits.cpu(), source(ids).logits)
+    model.lm_head.weight.data.mul_(2)
+    if rank == 0:
+        model.save_pretrained(f"{folder}/doubled")
+
+
+def test_one_process_saves_what_all_have_left_pending(tmp_path):
+    (source := mixtral()).save_pretrained(tmp_path / "source")
+    run_job(saving_alone, 2, 1, tmp_path)
+    for name in "loaded", "doubled":
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        torch.testing.assert_close(saved.state_dict(), source.state_dict(), rtol=0, atol=0)
+        source.lm_head.weight.data.mul_(2)
+
+
 def mistakes():
     rank = separate()
     warnings.simplefilter("ignore")
@@ -182,9 +224,7 @@ def mistakes():
         dist.DistError, match=r"(?s)for ever.*rank 0: runs aten::.*rank 1: waits in c10d::barrier at .*py"
     ):
         model(x).sum().item() if rank == 0 else dist.barrier()
-    with pytest.raises(
-        dist.DistError, match=r"(?s)what they do with the weights.*rank 0: aten::addmm.*own_rows.py"
-    ):
+    with pytest.raises(dist.DistError, match=r"(?s)what they do with the weights.*\(f32\[8, 8\].*own_rows.py"):
         model[rank](x).sum().item()
     with pytest.raises(dist.DistError, match="the values that they give them"), torch.no_grad():
         model[0].bias.add_(x[0] * rank)

@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <ranges>
+#include <set>
 
 #include "compiler/spmd/simplify.h"
 #include "ir/ops.h"
@@ -25,6 +26,7 @@ class Separator {
     follow_split_values();
     mark_per_process_nodes();
     for (Node& node : std::exchange(graph_.nodes, {})) add(std::move(node));
+    emit_waiting();
     return {std::move(graph_), std::move(witnesses_)};
   }
 
@@ -84,8 +86,8 @@ class Separator {
 
   void mark_per_process_nodes() {
     for (Node& node : graph_.nodes | std::views::reverse) {
-      const bool common = gives_split_value(node) || gives_form(node) ||
-                          any(node.results, &Facts::has_common_user) ||
+      const bool casts_a_weight = node.is(ops::kConvert) && gives_form(node);
+      const bool common = gives_split_value(node) || casts_a_weight || any(node.results, &Facts::has_common_user) ||
                           (any(node.results, &Facts::spread) && !any(node.results, &Facts::has_per_process_user));
       node.scope.per_process = !common;
       for (const ValueId id : node.results) facts_[id].common = common;
@@ -115,11 +117,36 @@ class Separator {
     return copies_[form];
   }
 
+  // A linear layer records addmm(bias, x, weight) for some shapes, and for others mm and then add. To hide that, a
+  // node's matrices are gathered before its vectors, and the sum of a vector's gradient waits for the next
+  // matrix's.
   void add(Node node) {
+    const auto is_vector = [&](ValueId id) { return graph_.type(id).rank() <= 1; };
+    const bool follows =
+        std::ranges::any_of(node.operands, [&](ValueId id) { return waiting_values_.contains(id); });
+    if (follows || node.is(ops::kSumProcesses)) {
+      if (node.scope.phase == Phase::backward && std::ranges::all_of(node.results, is_vector)) {
+        waiting_values_.insert(node.results.begin(), node.results.end());
+        waiting_.push_back(std::move(node));
+        return;
+      }
+      emit_waiting();
+    }
+    emit(std::move(node));
+  }
+
+  void emit_waiting() {
+    for (Node& node : std::exchange(waiting_, {})) emit(std::move(node));
+    waiting_values_.clear();
+  }
+
+  void emit(Node node) {
     if (!node.scope.per_process && any(node.results, &Facts::spread) && !gives_form(node))
       witnesses_.push_back({.origin = node.origin, .user = node.origin});
-    for (ValueId& id : node.operands) {
-      if (reads_per_process(node) && facts_[id].common) id = gathered(id, node);
+    Shape slots = iota(node.operands.size());
+    std::ranges::stable_partition(slots, [&](int64_t i) { return graph_.type(node.operands[i]).rank() > 1; });
+    for (const int64_t i : slots) {
+      if (ValueId& id = node.operands[i]; reads_per_process(node) && facts_[id].common) id = gathered(id, node);
     }
     graph_.nodes.push_back(std::move(node));
   }
@@ -129,6 +156,8 @@ class Separator {
   std::vector<Facts> facts_;
   std::map<ValueId, ValueId> copies_;
   std::deque<ValueId> in_use_;
+  std::vector<Node> waiting_;
+  std::set<ValueId> waiting_values_;
   std::vector<Witness> witnesses_;
   const CallPtr to_process_ = std::make_shared<Call>(ops::unary(ops::kToProcess));
 };
@@ -136,7 +165,8 @@ class Separator {
 }  // namespace
 
 Separated separate_processes(Graph graph, const Axes& process_axes) {
-  return Separator(simplify(std::move(graph)), process_axes).run();
+  drop_dead_nodes(graph);
+  return Separator(std::move(graph), process_axes).run();
 }
 
 }  // namespace plait

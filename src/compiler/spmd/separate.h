@@ -12,7 +12,7 @@
 //                                                  %2 = plait::to_process(%h)
 //                                                  %y = aten::addmm(%p, %x, %2) per_process
 //
-// Casts and transposes of a weight stay common, so that what is kept for backward is split. Which gathers there are
+// Casts of a weight stay common, so that what is kept for backward is split. Which gathers there are
 // depends only on the order in which the weights are used.
 #pragma once
 

@@ -14,7 +14,8 @@ constexpr int64_t kAtCollective = -1;
 constexpr const char* kAdvice =
     "\nThe weights are split over the processes, as under FSDP, so all must run the model together: its forward "
     "and "
-    "backward passes, its update, and generate. One alone may save it.";
+    "backward passes, its update, and generate. One alone may save it, and may compute with a copy: "
+    "model.cpu(), or weight.cpu().";
 
 Key fingerprints_of(const Flush& flush, const std::vector<Witness>& witnesses) {
   Key fingerprints;
@@ -57,7 +58,9 @@ Program Agreement::agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& tr
     if (std::ranges::any_of(lists, [&](const Key& list) { return list.size() == count; })) {
       uint64_t last = Flush::kNoLast;
       if (count < program.witnesses->size()) {
-        last = count > 0 ? flush->running()[program.witnesses->at(count - 1).user]->serial : 0;
+        last = 0;
+        for (size_t i = 0; i < count; ++i)
+          last = std::max(last, flush->running()[program.witnesses->at(i).user]->serial);
         trace.merge(flush->take_back());
         flush = std::make_unique<Flush>(trace, target, Flush::Extent::shared, Flush::Fingerprints{}, last);
       }
