@@ -73,11 +73,16 @@ def _set_up() -> None:
 
 def _stop() -> None:
     error = getattr(sys, "last_value", None)  # set by an exception that nothing caught
-    if error is None and not _C.in_forked_child() and _C.are_processes_separate():
-        # Another process may yet save what is pending in all, such as a merged adapter. If none does, it may differ.
-        with contextlib.suppress(torch.distributed.DistError):
-            _C.sync(False)
-    _C.stop("" if error is None else ascii(error), isinstance(error, KeyboardInterrupt))
+    try:
+        if error is None and not _C.in_forked_child() and _C.are_processes_separate():
+            _C.sync(False)  # another process may yet save what is pending in all, such as a merged adapter
+    except torch.distributed.DistError:
+        pass  # none does
+    except Exception:
+        _C.fail_at_exit()
+        raise
+    finally:
+        _C.stop("" if error is None else ascii(error), isinstance(error, KeyboardInterrupt))
 
 
 def device() -> torch.device:

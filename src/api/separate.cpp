@@ -13,7 +13,7 @@ void separate_processes() {
 
 bool are_processes_separate() { return !Engine::get().process_axes().empty(); }
 
-at::Tensor average_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
+at::Tensor average_gradient(const at::Tensor& parameter, int64_t number, const at::Tensor& gradient) {
   check_on_device(gradient, "average_gradient");
   const TensorType type = type_of(gradient);
   const Axes processes = topology().process_axes();
@@ -32,9 +32,8 @@ at::Tensor average_gradient(const at::Tensor& parameter, const at::Tensor& gradi
           made.constraint = partial;
           return ops::unary(ops::kSumProcesses);
         });
-    const LazyPtr& weight = cell_of(parameter).content().value;
     const LazyPtr added = recorder.apply(signature, {recorder.constrain(recorder.read(gradient), own)});
-    recorder.set_fingerprint(mix(signature->id, weight ? weight->fingerprint : 0));
+    recorder.set_fingerprint(mix(signature->id, number));
     sum = new_tensor(signature->results[0], recorder.constrain(added, wanted));
   }
   return sum.div(topology().process_count);

@@ -10,8 +10,9 @@ namespace plait {
 void separate_processes();
 bool are_processes_separate();
 
-// The mean of the processes' gradients for a parameter, with the parameter's sharding.
-at::Tensor average_gradient(const at::Tensor& parameter, const at::Tensor& gradient);
+// The mean of the processes' gradients for a parameter, with the parameter's sharding. All of them call the
+// parameter by the same `number`.
+at::Tensor average_gradient(const at::Tensor& parameter, int64_t number, const at::Tensor& gradient);
 
 // Equal in two processes only if the tensor's storage has the same content in both. It runs nothing.
 uint64_t fingerprint_of_content(const at::Tensor& tensor);

@@ -13,6 +13,7 @@ import plait
 import test_failures as failures
 import test_hard_cases as hard_cases
 import test_hidden_costs as hidden_costs
+import test_own_rows
 import test_per_device as per_device
 from gpus import on_gpus
 from job import Job, run_job
@@ -122,6 +123,8 @@ def train_in_a_job(devices, route):
     gpus.start(int(devices), own_gpus=route == "nccl")
     train_llama()
     run_programs()
+    test_own_rows.separate()
+    test_own_rows.train(test_own_rows.llama(1), {"fsdp": 4})
 
 
 @pytest.mark.parametrize("route", ["nccl", "host"])

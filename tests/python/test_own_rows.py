@@ -7,6 +7,7 @@ import types
 import warnings
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
@@ -90,7 +91,7 @@ def every_kind_of_mesh():
         UserWarning, match="axis 'tp' .* spans processes, so between them it only splits the weights"
     ):
         train(llama(), {"tp": 4})
-    with pytest.raises(ValueError, match="axis 'pp' .* spans processes"):
+    with pytest.raises(ValueError, match=r"axis 'pp' .* spans processes"):
         train(llama(), {"pp": 2, "fsdp": 2})
 
 
@@ -173,6 +174,11 @@ def collectives():
 
     model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8))
     own_rows.share_the_work(model)
+    torch.manual_seed(rank)
+    noise = torch.randn(8, 8, device="plait")
+    torch.testing.assert_close(model[1](noise).cpu(), copy.deepcopy(model[1]).cpu()(noise.cpu()))
+    assert model[1](torch.ones(1 + rank, 8, device="plait")).cpu().shape == (1 + rank, 8)
+
     optimizer, before = torch.optim.SGD(model.parameters(), lr=1), model[1].weight.cpu()
     ids = (torch.ones(3 + rank, device="plait") * 9 * rank).long()
     with pytest.raises(IndexError, match="out of range"):
@@ -192,6 +198,8 @@ def test_collectives_take_the_devices_tensors_and_a_failed_step_is_undone_everyw
 
 def saving_alone(folder):
     """What is pending in both is launched by the other's next step, and then by its end."""
+    import peft
+
     rank = separate()
     model, source = mixtral(), transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/source")
     own_rows.share_the_work(model)
@@ -200,6 +208,15 @@ def saving_alone(folder):
         model.save_pretrained(f"{folder}/loaded")
     ids = torch.arange(3 + rank)[None]
     torch.testing.assert_close(model(ids.to("plait")).logits.cpu(), source(ids).logits)
+    tuned = peft.get_peft_model(llama(1), peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    prompts = tuned.get_prompt_embedding_to_save("default")
+    own_rows.share_the_work(tuned)
+    if rank == 0:
+        torch.testing.assert_close(tuned.get_prompt_embedding_to_save("default"), prompts)
+    checkpoints = plait.CheckpointManager(f"{folder}/checkpoints", save_interval=1)
+    checkpoints.save(1, {"model": model.state_dict()})
+    model.lm_head.weight.data.zero_()
+    checkpoints.restore(1, {"model": model.state_dict()})
     model.lm_head.weight.data.mul_(2)
     if rank == 0:
         model.save_pretrained(f"{folder}/doubled")
@@ -214,17 +231,19 @@ def test_one_process_saves_what_all_have_left_pending(tmp_path):
         source.lm_head.weight.data.mul_(2)
 
 
-def mistakes():
+def mistakes(folder):
     rank = separate()
     warnings.simplefilter("ignore")
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     own_rows.share_the_work(model)
+    safetensors.torch.load_model(model, f"{folder}/weights")  # each reads its own shards, and sees no others
+    plait.sync()
     x = torch.ones(2, 8).to("plait")
     with pytest.raises(
         dist.DistError, match=r"(?s)for ever.*rank 0: runs aten::.*rank 1: waits in c10d::barrier at .*py"
     ):
         model(x).sum().item() if rank == 0 else dist.barrier()
-    with pytest.raises(dist.DistError, match=r"(?s)what they do with the weights.*\(f32\[8, 8\].*own_rows.py"):
+    with pytest.raises(dist.DistError, match=r"(?s)what they do with the weights.*1: aten::addmm.*own_rows.py"):
         model[rank](x).sum().item()
     with pytest.raises(dist.DistError, match="the values that they give them"), torch.no_grad():
         model[0].bias.add_(x[0] * rank)
@@ -233,6 +252,7 @@ def mistakes():
         own_rows.share_the_work(nn.Linear(8, 8 + rank))
 
 
-def test_processes_that_part_ways_get_an_error_at_once():
-    with Job(mistakes, 2, 1) as job:
+def test_processes_that_part_ways_get_an_error_at_once(tmp_path):
+    safetensors.torch.save_model(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), tmp_path / "weights")
+    with Job(mistakes, 2, 1, tmp_path) as job:
         assert job.finish(seconds=60) == [(0, "")] * 2

@@ -31,8 +31,8 @@ def _accept_the_device_for_hub_kernels(module: Any) -> None:
 
 
 def _convert_saved_weights_on_the_host(module: ModuleType) -> None:
-    """`save_pretrained` cuts some weights, such as a mixture's experts, into those of the model's original format. The
-    one process that writes can read split weights alone, but cannot compute with them."""
+    """`save_pretrained` cuts some weights, such as a mixture's experts, into those of the model's original format.
+    The one process that writes can read split weights alone, but cannot compute with them."""
 
     @patch(module, "revert_weight_conversion", "model", "state_dict")
     def _(original: Callable[..., Any], model: Any, state_dict: dict[str, Any]) -> Any:

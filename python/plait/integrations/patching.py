@@ -46,6 +46,6 @@ def check_fit(*libraries: str) -> None:
 def misfit(library: str, cause: str) -> RuntimeError:
     version = getattr(sys.modules[library], "__version__", "")
     return RuntimeError(
-        f"plait does not fit {library} {version}, which {cause}. Install the version that plait's docs/libraries.md "
-        "names."
+        f"plait does not fit {library} {version}, which {cause}. Install the version that plait's "
+        "docs/libraries.md names."
     )

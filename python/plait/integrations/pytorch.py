@@ -29,21 +29,25 @@ def set_up() -> None:
 
 def _communicate_over_gloo() -> None:
     """The device's collectives run on the host, so a group needs a back end for the CPU. Without a back end's name,
-    c10d would make one for the accelerator alone. DDP would copy every gradient through the host, and split nothing."""
+    c10d would make one for the accelerator alone. DDP would send every gradient through the host."""
     dist.Backend.default_device_backend_map["plait"] = "gloo"
 
     @patch(dist.distributed_c10d.BackendConfig, "__init__", "backend")
     def _(original: Callable[..., None], self: Any, backend: str) -> None:
         original(self, "gloo" if backend == dist.Backend.UNDEFINED else backend)
 
-    @patch(torch.nn.parallel.DistributedDataParallel, "__init__", "module")
-    def _(original: Callable[..., None], self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    def refuse(
+        original: Callable[..., None], self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
         if any(p.device.type == "plait" for p in module.parameters()):
             raise ValueError(
-                "DistributedDataParallel cannot wrap a model on the plait device. Use plait.parallelize, or for a "
+                f"{type(self).__name__} cannot wrap a model on the plait device. Use plait.parallelize, or for a "
                 "loop in which each process has its own rows, Accelerate's prepare."
             )
         original(self, module, *args, **kwargs)
+
+    for wrapper in torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel:
+        patch(wrapper, "__init__", "module")(refuse)
 
 
 def _scale_gradients_on_the_device() -> None:

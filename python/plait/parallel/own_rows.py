@@ -4,6 +4,7 @@ Each process then computes on rows of its own, in shapes of its own, and a gradi
 """
 
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -22,8 +23,7 @@ from plait.parallel.by_default import split_by_default
 from plait.parallel.notes import notes_of
 
 _averaged: Any = WeakIdKeyDictionary()
-# The norms whose running statistics have seen rows of this process alone, in the order in which they ran.
-_drifted: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+_numbers = itertools.count()
 
 
 def share_the_work(model: nn.Module) -> None:
@@ -37,9 +37,25 @@ def share_the_work(model: nn.Module) -> None:
     _take_rank_zeros([*parameters, *model.buffers()])
     for parameter in parameters:
         _average_gradients(parameter)
-    for module in model.modules():
-        if getattr(module, "track_running_stats", False) and _before_norm not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(_before_norm)
+    norms = [module for module in model.modules() if _is_norm(module) and not _Norms.is_on(module)]
+    hook = _Norms(norms)
+    for norm in norms:
+        norm.register_forward_pre_hook(hook)
+
+
+def share_buffers(model: nn.Module) -> None:
+    """After a step, gives every process rank 0's buffers, as DDP does. Those of norms can wait for an evaluation."""
+    if not _C.are_processes_separate():
+        return
+    owners = [module for module in model.modules() if module._buffers and not _is_norm(module)]
+    buffers = [
+        buffer
+        for module in owners
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+    if buffers:
+        _take_rank_zeros(buffers)
 
 
 def let_peers_catch_up() -> None:
@@ -51,8 +67,8 @@ def let_peers_catch_up() -> None:
 def _check_mesh(mesh: Mesh) -> None:
     if mesh.size() == runtime.global_runtime_device_count() and np.any(np.diff(mesh.device_ids) < 0):
         raise ValueError(
-            f"Each process has its own rows here, so the devices must be in order, but they are not in {mesh}. Make "
-            "the mesh with plait.make_mesh."
+            f"Each process has its own rows here, so the devices must be in order, but they are not in {mesh}. "
+            "Make the mesh with plait.make_mesh."
         )
     processes = mesh.get_logical_mesh() // runtime.addressable_runtime_device_count()
     for index, name in enumerate(mesh.axis_names or ()):
@@ -87,20 +103,37 @@ def _average_gradients(parameter: Tensor) -> None:
         return
     _averaged[parameter] = True
     trains = parameter.requires_grad  # a frozen one may be unfrozen later
-    parameter.requires_grad_().register_hook(unserializable_hook(functools.partial(_mean, weakref.ref(parameter))))
+    hook = unserializable_hook(functools.partial(_mean, weakref.ref(parameter), next(_numbers)))
+    parameter.requires_grad_().register_hook(hook)
     parameter.requires_grad_(trains)
 
 
-def _mean(parameter: weakref.ref[Tensor], gradient: Tensor) -> Tensor:
+def _mean(parameter: weakref.ref[Tensor], number: int, gradient: Tensor) -> Tensor:
     weight = parameter()
-    return gradient if weight is None or gradient.device.type != "plait" else _C.average_gradient(weight, gradient)
+    if weight is None or gradient.device.type != "plait":
+        return gradient
+    return _C.average_gradient(weight, number, gradient)
 
 
-@torch._disable_dynamo
-def _before_norm(norm: nn.Module, args: object) -> None:
-    """Under DDP, every process evaluates with the running statistics of rank 0."""
-    if norm.training:
-        _drifted[norm] = None
-    elif norm in _drifted:
-        _take_rank_zeros([buffer for each in _drifted for buffer in each.buffers()])
-        _drifted.clear()
+def _is_norm(module: nn.Module) -> bool:
+    return bool(getattr(module, "track_running_stats", False))
+
+
+class _Norms:
+    """The forward pre-hook of a model's norms. Every process evaluates with the running statistics of rank 0."""
+
+    def __init__(self, norms: list[nn.Module]) -> None:
+        # Whether each has seen rows of this process alone.
+        self._has_drifted = dict.fromkeys(norms, False)
+
+    @staticmethod
+    def is_on(norm: nn.Module) -> bool:
+        return any(isinstance(hook, _Norms) for hook in norm._forward_pre_hooks.values())
+
+    @torch._disable_dynamo
+    def __call__(self, norm: nn.Module, args: object) -> None:
+        if norm.training:
+            self._has_drifted[norm] = True
+        elif self._has_drifted[norm]:
+            _take_rank_zeros([buffer for each in self._has_drifted for buffer in each.buffers()])
+            self._has_drifted = dict.fromkeys(self._has_drifted, False)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <limits>
 #include <map>
 #include <ranges>
 #include <set>
@@ -32,7 +33,7 @@ class Separator {
 
  private:
   struct Facts {
-    // It is split over the processes, or is made of such values, numbers and constants.
+    // It is split over the processes, or is made of such values.
     bool spread = false;
     bool constant = false;
     // If it is a split value, or a cast or transpose of one: the first value that is just that.
@@ -41,6 +42,8 @@ class Separator {
     bool common = false;
     bool has_common_user = false;
     bool has_per_process_user = false;
+    // The recorded op in which it first meets data.
+    int first_use = std::numeric_limits<int>::max();
   };
 
   bool is_split(ValueId id) const {
@@ -51,6 +54,20 @@ class Separator {
 
   bool any(const std::vector<ValueId>& ids, bool Facts::* fact) const {
     return std::ranges::any_of(ids, [&](ValueId id) { return facts_[id].*fact; });
+  }
+
+  bool all(const std::vector<ValueId>& ids, bool Facts::* fact) const {
+    return std::ranges::all_of(ids, [&](ValueId id) { return facts_[id].*fact; });
+  }
+
+  // A constant may be a batch, unless it only fills in for the elements of a spread value, as `zeros_like` does.
+  bool is_made_of_spread_values(const Node& node) const {
+    if (!any(node.operands, &Facts::spread)) return false;
+    if (all(node.operands, &Facts::spread)) return true;
+    return node.call->pointwise && std::ranges::all_of(node.operands, [&](ValueId id) {
+             return facts_[id].spread ? graph_.type(id).shape == graph_.type(node.results[0]).shape
+                                      : facts_[id].constant;
+           });
   }
 
   bool gives_split_value(const Node& node) const {
@@ -74,10 +91,8 @@ class Separator {
         facts.form = forms.try_emplace({facts.form, node.call.get(), graph_.type(id).dtype}, id).first->second;
         continue;
       }
-      const bool constant = std::ranges::all_of(node.operands, [&](ValueId id) { return facts_[id].constant; });
-      const bool spread = any(node.operands, &Facts::spread) && std::ranges::all_of(node.operands, [&](ValueId id) {
-                            return facts_[id].spread || facts_[id].constant || graph_.type(id).rank() == 0;
-                          });
+      const bool constant = !node.is(ops::kRandom) && all(node.operands, &Facts::constant);
+      const bool spread = is_made_of_spread_values(node);
       for (const ValueId id : node.results) {
         facts_[id] = {spread || is_split(id), constant, is_split(id) ? id : -1, {.origin = node.origin}};
       }
@@ -91,9 +106,16 @@ class Separator {
                           (any(node.results, &Facts::spread) && !any(node.results, &Facts::has_per_process_user));
       node.scope.per_process = !common;
       for (const ValueId id : node.results) facts_[id].common = common;
-      for (const ValueId id : node.operands)
+      for (const ValueId id : node.operands) {
         (reads_per_process(node) ? facts_[id].has_per_process_user : facts_[id].has_common_user) = true;
+        facts_[id].first_use = std::min(facts_[id].first_use, first_use(node));
+      }
     }
+  }
+
+  int first_use(const Node& node) const {
+    if (!node.scope.per_process || !any(node.results, &Facts::spread)) return node.origin;
+    return std::ranges::min(node.results | std::views::transform([&](ValueId id) { return facts_[id].first_use; }));
   }
 
   static bool reads_per_process(const Node& node) { return node.scope.per_process || node.is(ops::kSumProcesses); }
@@ -101,7 +123,7 @@ class Separator {
   ValueId add_gather(ValueId id, const Node& user) {
     const ValueId result = graph_.add_value({.type = graph_.type(id), .parameter = graph_.values[id].parameter});
     graph_.nodes.emplace_back(node_for(user, to_process_, {id}, {result})).scope.per_process = false;
-    if (facts_[id].form >= 0) witnesses_.emplace_back(facts_[id].source).user = user.origin;
+    if (facts_[id].form >= 0) witnesses_.emplace_back(facts_[id].source).user = first_use(user);
     return result;
   }
 

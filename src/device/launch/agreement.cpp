@@ -63,7 +63,9 @@ void Agreement::check_settings(const std::vector<Key>& summaries) {
       "auto=True the same global mesh.");
 }
 
-std::vector<Key> Agreement::share(const Key& own) { return peers_.share(kAgreement, own, kActivity); }
+std::vector<Key> Agreement::share(const Key& own, int patience) {
+  return peers_.share(kAgreement, own, kActivity, patience);
+}
 
 std::string Agreement::by_rank(const std::string& own) {
   return lines_by_rank(peers_.share(kAgreement, own, kActivity));

@@ -53,7 +53,7 @@ class Agreement {
   static void check_settings(const std::vector<Key>& summaries);
 
   Key summary(const Flush& flush, std::array<uint64_t, kBits> fields, size_t inputs) const;
-  std::vector<Key> share(const Key& own);
+  std::vector<Key> share(const Key& own, int patience = 1);
   // "ranks 0, 2: this" and "rank 1: that", a line each.
   std::string by_rank(const std::string& own);
   // Takes the flush again, with the outputs of every process.

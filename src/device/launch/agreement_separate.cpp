@@ -11,6 +11,9 @@ namespace {
 // In place of the hash of a program's exchanges.
 constexpr int64_t kAtCollective = -1;
 
+// One process may be preparing the data meanwhile. By default this gives the half hour that c10d waits.
+constexpr int kPatienceAtCollective = 3;
+
 constexpr const char* kAdvice =
     "\nThe weights are split over the processes, as under FSDP, so all must run the model together: its forward "
     "and "
@@ -20,8 +23,11 @@ constexpr const char* kAdvice =
 Key fingerprints_of(const Flush& flush, const std::vector<Witness>& witnesses) {
   Key fingerprints;
   for (const auto& [input, origin, user] : witnesses) {
-    fingerprints.push_back(static_cast<int64_t>(input >= 0 ? flush.input_values()[input]->fingerprint
-                                                           : flush.running()[origin]->fingerprint));
+    // Weights that each process has read by itself have no fingerprint that tells them apart.
+    const Lazy* value = input >= 0 ? flush.input_values()[input].get() : nullptr;
+    fingerprints.push_back(static_cast<int64_t>(
+        value == nullptr ? flush.running()[origin]->fingerprint
+                         : mix(value->fingerprint, value->buffer ? value->buffer->number : 0)));
   }
   return fingerprints;
 }
@@ -83,7 +89,7 @@ Program Agreement::agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& tr
 }
 
 void Agreement::meet_at_collective(const std::string& op, Location line) {
-  const std::vector<Key> summaries = share(Key{kAtCollective});
+  const std::vector<Key> summaries = share(Key{kAtCollective}, kPatienceAtCollective);
   if (!all_agree(summaries, kOps)) refuse_meeting(concat("waits in ", op, " at ", to_string(line)));
 }
 

@@ -189,7 +189,7 @@ std::optional<at::Tensor> Peers::pop(Link& link, const Tag& tag) {
   return tensor;
 }
 
-at::Tensor Peers::take(int64_t peer, const Tag& tag, const char* activity) {
+at::Tensor Peers::take(int64_t peer, const Tag& tag, const char* activity, int patience) {
   std::unique_lock lock(mutex_);
   Link& link = links_[peer];
   const int interrupts_before = interrupts;
@@ -206,8 +206,8 @@ at::Tensor Peers::take(int64_t peer, const Tag& tag, const char* activity) {
     } else if (waited > 4 * kHeartbeat && Clock::now() - link.last_heard > patience_.silence) {
       fail(" gave no sign of life for ", patience_.silence.count(),
            " s (see PLAIT_TIMEOUT), so it is dead, stopped or cut off,");
-    } else if (waited > patience_.stall) {
-      fail(" did not get to the same point in ", patience_.stall.count(), " s (see PLAIT_TIMEOUT)");
+    } else if (waited > patience * patience_.stall) {
+      fail(" did not get to the same point in ", patience * patience_.stall.count(), " s (see PLAIT_TIMEOUT)");
     } else if (interrupts != interrupts_before && waited > kHeartbeat) {
       break_job(concat("rank ", rank_, " was interrupted"));
     } else {
@@ -229,7 +229,7 @@ std::pair<int64_t, at::Tensor> Peers::take_fetch_request() {
   }
 }
 
-std::vector<std::string> Peers::share(const Tag& tag, const std::string& text, const char* activity) {
+std::vector<std::string> Peers::share(const Tag& tag, const std::string& text, const char* activity, int patience) {
   throw_if_broken();
   const at::Tensor own = text_tensor(text);
   for (int64_t peer = 0; peer < count(); ++peer) {
@@ -237,14 +237,15 @@ std::vector<std::string> Peers::share(const Tag& tag, const std::string& text, c
   }
   std::vector<std::string> texts;
   for (int64_t peer = 0; peer < count(); ++peer)
-    texts.push_back(peer == rank_ ? text : text_of(take(peer, tag, activity)));
+    texts.push_back(peer == rank_ ? text : text_of(take(peer, tag, activity, patience)));
   return texts;
 }
 
-std::vector<Key> Peers::share(const Tag& tag, const Key& key, const char* activity) {
+std::vector<Key> Peers::share(const Tag& tag, const Key& key, const char* activity, int patience) {
   std::vector<Key> keys;
   for (const std::string& text :
-       share(tag, std::string(reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)), activity)) {
+       share(tag, std::string(reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)), activity,
+             patience)) {
     std::ranges::copy(text, reinterpret_cast<char*>(keys.emplace_back(text.size() / sizeof(int64_t)).data()));
   }
   return keys;

@@ -75,14 +75,14 @@ class Peers {
   enum class Urgency : uint8_t { now, later };
   void post(int64_t peer, const Tag& tag, at::Tensor tensor, Urgency urgency = Urgency::now);
   void flush();
-  // `activity` completes "... while this process was" in an error.
-  at::Tensor take(int64_t peer, const Tag& tag, const char* activity);
+  // `activity` completes "... while this process was" in an error. `patience` multiplies the limit on a stall.
+  at::Tensor take(int64_t peer, const Tag& tag, const char* activity, int patience = 1);
   // From any peer, waiting for ever.
   std::pair<int64_t, at::Tensor> take_fetch_request();
 
   // Every process's text, by rank.
-  std::vector<std::string> share(const Tag& tag, const std::string& text, const char* activity);
-  std::vector<Key> share(const Tag& tag, const Key& key, const char* activity);
+  std::vector<std::string> share(const Tag& tag, const std::string& text, const char* activity, int patience = 1);
+  std::vector<Key> share(const Tag& tag, const Key& key, const char* activity, int patience = 1);
 
   // Breaks the job. `reason` is what the peers' errors will say.
   void give_up(const std::string& reason);

@@ -1,5 +1,5 @@
-"""One small training run in each library's loop. They run on plait if it has started, and otherwise on the CPU, where
-several processes use DDP. The rows are of uneven length, and the last batch is short."""
+"""One small training run in each library's loop. They run on plait if it has started, and otherwise on the CPU,
+where several processes use DDP. The rows are of uneven length, and the last batch is short."""
 
 import json
 import os
@@ -144,13 +144,15 @@ def lightning(folder, dropout, resume):
         def __init__(self):
             super().__init__()
             self.net, self.norm = new_model(dropout), torch.nn.BatchNorm1d(VOCABULARY)
+            self.register_buffer("scale", torch.ones(()))
 
         def loss(self, batch):
             output = self.net(**batch)
             return output.loss + self.norm(output.logits.flatten(0, 1)).pow(3).mean().abs()
 
         def training_step(self, batch):
-            loss = self.loss(batch)
+            self.scale.lerp_(batch["attention_mask"].float().mean(), 0.5)
+            loss = self.loss(batch) * self.scale.clone()
             self.log("loss", loss, prog_bar=True)
             return loss
 

@@ -25,7 +25,7 @@ IN_BFLOAT16 = {"trl_sft", "trl_dpo", "trl_grpo"}
 
 
 class Observer(contextlib.ExitStack):
-    """Turns dropout off, and notes each loss and each step's gradient norm. `samples` are drawn, or else replayed."""
+    """Turns dropout off, and notes each loss and each step's gradient norm. Given `samples`, it replays them."""
 
     def __init__(self, samples):
         super().__init__()

@@ -77,3 +77,12 @@ def test_sampling_follows_the_seed_on_any_mesh(saved):
         return model.generate(torch.full((4, 2), 5, device="plait"), max_new_tokens=4, do_sample=True, top_p=0.9)
 
     assert sample(0, fsdp=4).tolist() == sample(0, dp=2, tp=2).tolist() != sample(1, fsdp=4).tolist()
+
+
+def test_a_sentence_transformer_encodes_split():
+    from sentence_transformers import SentenceTransformer
+
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A plait has three strands.", "So?"]
+    model, reference = SentenceTransformer(name), SentenceTransformer(name, device="cpu")
+    assert {max(plait.sharding_of(p).tiles) for p in model.parameters()} == {4} and reference.device.type == "cpu"
+    torch.testing.assert_close(model.encode(texts), reference.encode(texts))

@@ -80,8 +80,8 @@ def test_steps_of_one_shape_with_evaluation_soon_compile_nothing_and_give_no_war
         """
         import torch, transformers, plait
         plait.use_spmd(2)
-        config = transformers.LlamaConfig(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1,
-                                          num_attention_heads=2)
+        config = transformers.LlamaConfig(vocab_size=64, hidden_size=32, intermediate_size=32,
+                                          num_hidden_layers=1, num_attention_heads=2)
         data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(64, (200, 8))]
         compiles = []
         class Count(transformers.TrainerCallback):
@@ -202,5 +202,5 @@ def test_a_version_that_does_not_fit_is_named(monkeypatch):
     assert library.add(1, 2) == 3
     with pytest.raises(RuntimeError, match=r"does not fit abacus 0.3, which has no abacus.add\(carry\)"):
         patching.check_fit("abacus")
-    with pytest.raises(RuntimeError, match="does not fit abacus 0.3.*Bead"):
+    with pytest.raises(RuntimeError, match=r"does not fit abacus 0.3.*Bead"):
         importing.when_imported("abacus", lambda module: module.Bead)

@@ -9,10 +9,11 @@ from plait.integrations.libraries import (
     from_pretrained,
     lightning,
     pipelines,
+    sentence_transformers,
     tensor_files,
     transformers_trainer,
     trl,
 )
 
-_LOADERS = (tensor_files, attention_names, from_pretrained, pipelines, adapters)
+_LOADERS = (tensor_files, attention_names, from_pretrained, pipelines, adapters, sentence_transformers)
 runtime.on_start += [each.set_up for each in (*_LOADERS, accelerate, transformers_trainer, trl, lightning)]

@@ -78,13 +78,17 @@ def _split_models(module: ModuleType) -> None:
 
 
 def _launch_between_phases(module: ModuleType) -> None:
-    def then_launch(original: _Original, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+    @patch(module.Accelerator, "backward")
+    def _(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
         own_rows.let_peers_catch_up()
-        return result
+        for model in self._models if self.sync_gradients and self.device.type == "plait" else ():
+            own_rows.share_buffers(model)
 
-    patch(module.Accelerator, "backward")(then_launch)
-    patch(module.AcceleratedOptimizer, "step")(then_launch)
+    @patch(module.AcceleratedOptimizer, "step")
+    def _(original: _Original, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        own_rows.let_peers_catch_up()
 
 
 def _sync_between_batches(module: ModuleType) -> None:

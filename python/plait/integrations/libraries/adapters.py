@@ -4,6 +4,7 @@ PEFT makes an adapter on the host and then moves it. PyTorch's registration hook
 has no hook of its own.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,16 @@ def _adapt_models(module: Any) -> None:
     def set_up_prompts(original: Any, wrapper: Any, adapter_name: str) -> None:
         _make(wrapper, lambda: original(wrapper, adapter_name))
         changes.shard_as_part_of(wrapper.base_model, wrapper.prompt_encoder)
+
+    @patch(module.PeftModel, "get_prompt_embedding_to_save", "adapter_name")
+    def prompts_to_save(original: Any, wrapper: Any, adapter_name: str) -> Any:
+        """Saving runs the prompt encoder. The one process that writes can do that only with a whole copy."""
+        encoder = wrapper.prompt_encoder[adapter_name]
+        wrapper.prompt_encoder._modules[adapter_name] = copy.deepcopy(encoder).cpu()
+        try:
+            return original(wrapper, adapter_name)
+        finally:
+            wrapper.prompt_encoder._modules[adapter_name] = encoder
 
 
 def _make(model: nn.Module, add_adapter: Callable[[], Any]) -> Any:

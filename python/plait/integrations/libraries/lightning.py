@@ -176,6 +176,7 @@ def _steps(pl: ModuleType) -> Any:
         def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
             result = super().optimizer_step(*args, **kwargs)
             own_rows.let_peers_catch_up()
+            own_rows.share_buffers(self.model)
             return result
 
         def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -36,8 +36,8 @@ def _is_on_plait(arguments: Any) -> bool:
 
 
 def _choose_the_device(module: ModuleType) -> None:
-    """`TrainingArguments` knows a fixed list of devices, also for bfloat16, and has no setting for another. It counts
-    the visible GPUs, for `Trainer` to multiply the batch by, but those GPUs are one device here."""
+    """`TrainingArguments` knows a fixed list of devices, also for bfloat16, and has no setting for another. It
+    counts the visible GPUs, for `Trainer` to multiply the batch by, but those GPUs are one device here."""
 
     @patch(module.TrainingArguments, "device")
     def _(original: _Original, self: Any) -> Any:
@@ -78,7 +78,8 @@ def _split_the_model(module: ModuleType) -> None:
     def _(original: _Original, self: Any, model: Any = None, args: Any = None, *rest: Any, **options: Any) -> None:
         check_fit("transformers")
         if args is not None and args.device.type != "plait":
-            refusals.check_other_device(model, args.device, "TrainingArguments", is_asked_for=args.use_cpu)
+            is_asked_for = args.use_cpu or "ACCELERATE_USE_CPU" in os.environ
+            refusals.check_other_device(model, args.device, "TrainingArguments", is_asked_for=is_asked_for)
         original(self, model, args, *rest, **options)
 
     @patch(module.Trainer, "_move_model_to_device", "model", "device")

@@ -36,7 +36,7 @@ def _take_all_tokens_at_once(module: ModuleType) -> None:
 
 def _statistics(logits: Tensor, targets: Tensor, outputs: tuple[str, ...]) -> tuple[Tensor | None, ...]:
     logs = logits.log_softmax(-1)
-    optional = {
+    optional: dict[str, Callable[[], Tensor]] = {
         "entropy": lambda: -(logs.exp() * logs).sum(-1),
         "log_sum_sq_probs": lambda: (2 * logs.detach()).logsumexp(-1),
         "mean_logits": lambda: logits.detach().mean(-1),
