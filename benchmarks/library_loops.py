@@ -137,7 +137,9 @@ def lightning(clock: Clock) -> None:
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return _optimizer(self)
 
-    made = Trainer(max_epochs=1, gradient_clip_val=1.0, logger=False, enable_checkpointing=False)
+    made = Trainer(
+        max_epochs=1, gradient_clip_val=1.0, logger=False, enable_checkpointing=False, enable_progress_bar=False
+    )
     made.fit(Module(), torch.utils.data.DataLoader(_data(), _rows_a_process()))
 
 
@@ -155,13 +157,17 @@ def set_up(loop: Callable[[Clock], None], workload: object) -> Step:
     logging.disable(logging.WARNING)
     plait.use_spmd(DEVICES // int(os.environ.get("WORLD_SIZE", "1")))
 
-    def run() -> float:
+    def timed() -> Clock:
         with contextlib.redirect_stdout(io.StringIO()):
             loop(clock := Clock())
-        if clock.compiles:
-            raise RuntimeError(f"{loop} compiled {clock.compiles} programs after its first steps.")
+        return clock
+
+    def run() -> float:
+        if (clock := timed()).compiles:
+            raise RuntimeError(f"{loop} compiled {clock.compiles} programs in a run like the one before.")
         return clock.seconds
 
+    timed()  # the first step that logs is a new program too
     return run
 
 

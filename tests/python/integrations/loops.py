@@ -1,6 +1,7 @@
 """One small training run in each library's loop. They run on plait if it has started, and otherwise on the CPU,
 where several processes use DDP. The rows are of uneven length, and the last batch is short."""
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -30,9 +31,9 @@ def collate(features):
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
-def new_model(dropout):
+def new_model(dropout, seed=None):
     """Each process starts from other weights, and must take those of rank 0."""
-    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    torch.manual_seed(seed or int(os.environ.get("RANK", 0)))
     return llama(2, attention_dropout=dropout, pad_token_id=0, eos_token_id=1, bos_token_id=1)
 
 
@@ -99,6 +100,20 @@ def sft(folder, dropout, resume):
     arguments = trl.SFTConfig(**settings(folder, bf16=False))
     made = trl.SFTTrainer(new_model(dropout), arguments, None, data, data, processing_class=tokenizer())
     return history(made, folder, resume)
+
+
+def dpo(folder, dropout, resume):
+    import datasets
+    import trl
+
+    texts = [" ".join(f"w{n}" for n in row["input_ids"]) for row in rows()]
+    pairs = [{"prompt": "w2", "chosen": f" {a}", "rejected": f" {b}"} for a, b in itertools.pairwise(texts)]
+    arguments = trl.DPOConfig(**settings(folder, bf16=False, eval_strategy="no", num_train_epochs=1))
+    reference = new_model(0, seed=7)  # DDP would leave each process its own
+    made = trl.DPOTrainer(
+        new_model(0), reference, arguments, None, datasets.Dataset.from_list(pairs), processing_class=tokenizer()
+    )
+    return history(made, folder, resume=False)
 
 
 def accelerate(folder, dropout, resume):
@@ -182,7 +197,9 @@ def lightning(folder, dropout, resume):
 def generation(folder, dropout, resume):
     """The processes' rows end after different numbers of tokens."""
     from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
 
+    AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = Accelerator(cpu=not on_plait())
     model = accelerator.unwrap_model(accelerator.prepare(new_model(0))).eval()
     prompt = torch.tensor([rows()[accelerator.process_index]["input_ids"]], device=accelerator.device)
@@ -190,13 +207,14 @@ def generation(folder, dropout, resume):
     return [{"tokens": tokens[0].tolist()}]
 
 
-LOOPS = [trainer, sft, accelerate, generation, lightning]
+RESUMING = [trainer, sft, accelerate, lightning]
+LOOPS = [*RESUMING, dpo, generation]
 
 
 def run_loops(folder, *phases):
     """Each phase is "plain", "dropout" or "resumed", and writes what each loop has logged."""
     for phase in phases:
-        for loop in LOOPS:
+        for loop in LOOPS if phase == "plain" else RESUMING:
             home = Path(folder, "plain" if phase == "plain" else "dropout", loop.__name__)
             lines = loop(home, dropout=0.0 if phase == "plain" else 0.3, resume=phase == "resumed")
             Path(folder, f"{phase}-{loop.__name__}-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(lines))

@@ -20,7 +20,7 @@ from support import in_new_process
 
 EXAMPLES = Path(__file__).parents[3] / "examples/libraries"
 SCRIPTS = sorted(path.stem for path in EXAMPLES.glob("*.py") if "plait.use_spmd()" in path.read_text())
-# TRL's default is bfloat16, whose numbers are 0.4% apart.
+# TRL's default is bfloat16, in which GPT-2's logits are 0.5 apart. test_loops.py has its trainers in float32.
 IN_BFLOAT16 = {"trl_sft", "trl_dpo", "trl_grpo"}
 
 
@@ -76,6 +76,8 @@ def run_example(name, folder, arguments, ours=None):
         exec(compile(source, str(EXAMPLES / f"{name}.py"), "exec"), names)
     found = {"losses": [t.item() for t in seen.losses], "norms": [t.item() for t in seen.norms]}
     found |= {"samples": seen.samples, "text": names.get("summaries", "" if seen.losses else printed.getvalue())}
+    history = getattr(getattr(names.get("trainer"), "state", None), "log_history", [])
+    found["norms"] += [line["grad_norm"] for line in history if "grad_norm" in line]  # from before the clipping
     if ours:
         assert_same_files(Path(folder).with_name("plait"), Path(folder), ours["weights"])
         return found
@@ -131,6 +133,5 @@ def test_an_example_gives_plain_pytorchs_numbers(name, tmp_path):
     print(ours["losses"], theirs["losses"], ours["norms"], theirs["norms"])
     assert len(theirs["losses"]) >= 2 or theirs["text"]
     assert ours["text"] == theirs["text"]
-    tolerance = {"rel": 2e-2, "abs": 2e-2} if name in IN_BFLOAT16 else {"rel": 1e-4}
-    assert ours["losses"] == pytest.approx(theirs["losses"], **tolerance)
-    assert ours["norms"] == pytest.approx(theirs["norms"], rel=10 * tolerance["rel"])
+    assert ours["losses"] == pytest.approx(theirs["losses"], rel=2e-2 if name in IN_BFLOAT16 else 1e-4, abs=1e-6)
+    assert ours["norms"] == pytest.approx(theirs["norms"], rel=3e-2 if name in IN_BFLOAT16 else 1e-3)

@@ -57,7 +57,7 @@ def test_two_processes_give_ddps_steps_losses_and_metrics(ddp, unbroken, name):
         assert_same_lines(logged(unbroken, "plain", name, rank), logged(ddp, "plain", name, rank))
 
 
-@pytest.mark.parametrize("name", ["trainer", "sft", "accelerate", "lightning"])
+@pytest.mark.parametrize("name", [loop.__name__ for loop in loops.RESUMING])
 def test_a_resumed_run_with_dropout_goes_on_as_the_unbroken_one(unbroken, resumed, name):
     def losses(folder, phase, rank):
         return [line["loss"] for line in logged(folder, phase, name, rank) if "loss" in line]

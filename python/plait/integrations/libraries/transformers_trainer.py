@@ -113,7 +113,7 @@ def _keep_the_random_state(module: ModuleType) -> None:
 def _save_plain_arguments(module: ModuleType) -> None:
     """`training_args.bin` is a pickle of the arguments with their device, which only plait could read."""
 
-    @patch(module.Trainer, "_save", "output_dir")
+    @patch(module.Trainer, "save_model", "output_dir")
     def _(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
         arguments = self.args
         if _is_on_plait(arguments):
