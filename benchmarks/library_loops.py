@@ -178,8 +178,9 @@ def race(name: str, processes: int, rounds: int) -> str:
             contender.run(1)
     for contender in pair:
         contender.close()
-    ours, hand = (statistics.median(contender.losses) for contender in pair)
-    return f"{ours / hand:.2f} ({ours * 1e3:.0f} ms)"
+    ours, hand = (contender.losses for contender in pair)
+    ratio = statistics.median(a / b for a, b in zip(ours, hand, strict=True))
+    return f"{ratio:.2f} ({statistics.median(ours) * 1e3:.0f} ms)"
 
 
 def main() -> None:

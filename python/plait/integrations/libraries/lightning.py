@@ -22,6 +22,12 @@ _Original = Callable[..., Any]
 
 _MIXED = {"16": "16-mixed", "16-mixed": "16-mixed", "bf16": "bf16-mixed", "bf16-mixed": "bf16-mixed"}
 _MAPPED_STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false", "fsdp")
+_BEFORE_THE_UPDATE = (
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+)
 _RANDOM_STATES = "plait_rng_states"
 
 
@@ -171,7 +177,15 @@ def _steps(pl: ModuleType) -> Any:
             return super().batch_to_device(*args, **kwargs)
 
         def post_backward(self, closure_loss: torch.Tensor) -> None:
-            own_rows.let_peers_catch_up()
+            """The step stays one program, unless the user's code runs before the update."""
+            module = self.lightning_module
+            owners = [(module, pl.LightningModule), *((each, pl.Callback) for each in module.trainer.callbacks)]
+            if not module.automatic_optimization or any(
+                getattr(type(owner), name, None) is not getattr(base, name, None)
+                for owner, base in owners
+                for name in _BEFORE_THE_UPDATE
+            ):
+                own_rows.let_peers_catch_up()
 
         def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
             result = super().optimizer_step(*args, **kwargs)
