@@ -378,7 +378,7 @@ def test_hugging_face_trainer(tmp_path):
         arguments = transformers.TrainingArguments(tmp_path / str(use_cpu), **options)
         return transformers.Trainer(side, arguments, train_dataset=data).train().training_loss
 
-    with pytest.raises(RuntimeError, match=r"would move it to cpu[\s\S]*optimizer.step\(\)"):
+    with pytest.raises(RuntimeError, match=r"is set to the CPU, and would move it there"):
         train(model, use_cpu=True)
     assert train(model, use_cpu=False) == pytest.approx(train(reference, use_cpu=True), rel=1e-5)
     assert plait.sharding_of(model.lm_head.weight).tiles == (2, 2)

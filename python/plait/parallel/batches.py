@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from plait.parallel import layers
-from plait.parallel.hints import Hint, HintingHook, activations_in
+from plait.parallel.hints import Hint, HintingHook, activations_in, remove_hooks
 
 
 class _Calls(threading.local):
@@ -52,8 +52,20 @@ def _entrances(module: nn.Module, all_layers: set[nn.Module]) -> Iterator[nn.Mod
                 yield from _entrances(child, all_layers)
 
 
-def hint_batches(model: nn.Module, hint: Hint, rule_key: str) -> None:
-    for module in dict.fromkeys([model, *_entrances(model, set(layers.find_layers(model)))]):
-        hints = _BatchHints(rule_key, hint, is_root=module is model)
-        module.register_forward_pre_hook(hints.before, with_kwargs=True)
-        module.register_forward_hook(hints.after, always_call=True)
+def _hook(module: nn.Module, hints: _BatchHints) -> None:
+    module.register_forward_pre_hook(hints.before, with_kwargs=True)
+    module.register_forward_hook(hints.after, always_call=True)
+
+
+def hint_root(model: nn.Module, hint: Hint, rule_key: str) -> None:
+    _hook(model, _BatchHints(rule_key, hint, is_root=True))
+
+
+def hint_parts(model: nn.Module, hint: Hint, rule_key: str) -> None:
+    """Hooks the model's present parts. The root's hooks stay, since they may be running."""
+    hints = _BatchHints(rule_key, hint, is_root=False)
+    remove_hooks(
+        model, lambda hook: isinstance(hook, _BatchHints) and hook.rule_key == rule_key and not hook.is_root
+    )
+    for module in dict.fromkeys(_entrances(model, set(layers.find_layers(model)))):
+        _hook(module, hints)

@@ -44,7 +44,7 @@ def share_the_work(model: nn.Module) -> None:
 
 
 def share_buffers(model: nn.Module) -> None:
-    """After a step, gives every process rank 0's buffers, as DDP does. Those of norms can wait for an evaluation."""
+    """After a step, gives every process rank 0's buffers, as DDP does. Those of norms wait for an evaluation."""
     if not _C.are_processes_separate():
         return
     owners = [module for module in model.modules() if module._buffers and not _is_norm(module)]

@@ -63,12 +63,17 @@ class _Parallelism(Rule):
     def add_hints(self, model: nn.Module, staying: set[str]) -> None:
         remove_hooks(model, lambda hook: hook.rule_key not in staying)
         fsdp.stop_splitting_batches(model)
-        batch, sequence = self._axes(*_REPLICATING, *_SHARDING), self._axes("cp")
-        if batch or sequence:
-            batches.hint_batches(model, Hint(self.mesh, [batch, sequence]), self.key)
+        if hint := self._batch_hint():
+            batches.hint_root(model, hint, self.key)
         self.renew_hints(model)
 
+    def _batch_hint(self) -> Hint | None:
+        batch, sequence = self._axes(*_REPLICATING, *_SHARDING), self._axes("cp")
+        return Hint(self.mesh, [batch, sequence]) if batch or sequence else None
+
     def renew_hints(self, model: nn.Module) -> None:
+        if hint := self._batch_hint():
+            batches.hint_parts(model, hint, self.key)
         if self.stage_count == 1 and not self.splits_norms:
             return
         remove_hooks(model, lambda hook: isinstance(hook, layers.LayerHints) and hook.rule_key == self.key)

@@ -16,8 +16,7 @@ constexpr int kPatienceAtCollective = 3;
 
 constexpr const char* kAdvice =
     "\nThe weights are split over the processes, as under FSDP, so all must run the model together: its forward "
-    "and "
-    "backward passes, its update, and generate. One alone may save it, and may compute with a copy: "
+    "and backward passes, its update, and generate. One alone may save it, and may compute with a copy: "
     "model.cpu(), or weight.cpu().";
 
 Key fingerprints_of(const Flush& flush, const std::vector<Witness>& witnesses) {

@@ -88,7 +88,8 @@ def test_steps_of_one_shape_with_evaluation_soon_compile_nothing_and_give_no_war
             def on_evaluate(self, *_, **__):
                 compiles.append(plait.metrics()["compiles"])
         arguments = transformers.TrainingArguments(".", max_steps=25, eval_strategy="steps", logging_steps=5)
-        transformers.Trainer(transformers.LlamaForCausalLM(config), arguments, None, data, data, callbacks=[Count()],
+        model = transformers.LlamaForCausalLM(config)
+        transformers.Trainer(model, arguments, None, data, data, callbacks=[Count()],
                              compute_metrics=lambda found: {"rows": len(found.predictions)}).train()
         print(compiles[0] < 20, len(set(compiles[1:])))
         """,
