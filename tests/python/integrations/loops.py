@@ -97,7 +97,7 @@ def sft(folder, dropout, resume):
     import trl
 
     data = datasets.Dataset.from_list(rows())
-    arguments = trl.SFTConfig(**settings(folder, bf16=False))
+    arguments = trl.SFTConfig(**settings(folder, bf16=False, ddp_backend="gloo"))
     made = trl.SFTTrainer(new_model(dropout), arguments, None, data, data, processing_class=tokenizer())
     return history(made, folder, resume)
 
@@ -213,6 +213,8 @@ LOOPS = [*RESUMING, dpo, generation]
 
 def run_loops(folder, *phases):
     """Each phase is "plain", "dropout" or "resumed", and writes what each loop has logged."""
+    if "resumed" in phases:
+        dist.init_process_group("gloo")  # a script may make the group before its library does
     for phase in phases:
         for loop in LOOPS if phase == "plain" else RESUMING:
             home = Path(folder, "plain" if phase == "plain" else "dropout", loop.__name__)
