@@ -9,9 +9,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build
 CXX_FILES = $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: build build-tests demo chat-demo test lint format bench costs loops estimates clean
-.PHONY: ops models random-programs sanitize fuzz two-hosts kill-saves installs
-.PHONY: gpu-check gpu-build gpu-test gpu-bench
+.PHONY: build build-tests demo chat-demo test lint format bench costs memory loops estimates clean
+.PHONY: ops models random-programs random-caps sanitize fuzz two-hosts kill-saves installs
+.PHONY: gpu-check gpu-build gpu-test gpu-bench gpu-one-card
 
 $(BIN)/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -60,6 +60,9 @@ bench: $(BIN)/.ready
 costs: build
 	$(BIN)/python benchmarks/costs.py
 
+memory: build
+	$(BIN)/python benchmarks/memory.py $(ARGS)
+
 loops: build
 	$(BIN)/python benchmarks/library_loops.py $(ARGS)
 
@@ -73,9 +76,9 @@ GPU_PYTHON = PYTHONPATH="$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}" PYT
 GPU_TESTS = $(filter-out %/test_gpu_check.py,$(wildcard tests/python/test_gpu*.py))
 if_installed = $(shell $(PYTHON) -c 'import $(1)' 2> /dev/null && echo $(2))
 
-# A failed test does not stop the benchmark.
+# A failed part does not stop the later ones.
 gpu-check: gpu-build
-	$(MAKE) gpu-test; status=$$?; $(MAKE) gpu-bench && exit $$status
+	status=0; for part in gpu-test gpu-bench gpu-one-card; do $(MAKE) $$part || status=1; done; exit $$status
 
 gpu-build:
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --no-index \
@@ -92,6 +95,10 @@ gpu-test: $(GPU_SITE)/.ready
 gpu-bench: $(GPU_SITE)/.ready
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
+# Skips itself where the card has under 70 GiB, or the host under 100 GiB.
+gpu-one-card: $(GPU_SITE)/.ready
+	$(GPU_PYTHON) benchmarks/one_card.py
+
 # The long forms of checks that `make test` runs a slice of.
 ops: build
 	$(BIN)/python tests/python/op_sweep.py
@@ -101,6 +108,9 @@ models: build
 
 random-programs: build
 	$(BIN)/python tests/python/random_programs.py
+
+random-caps: build
+	$(BIN)/python tests/python/test_memory_random.py $(ARGS)
 
 kill-saves: build
 	PLAIT_TEST_KILLS=100 $(BIN)/pytest tests/python/test_checkpoints.py -k being_killed
