@@ -40,6 +40,9 @@ void sync(bool wait = false);
 // By default, the devices' partial results of a 16-bit op are kept, sent and combined in float32. With `rounds`,
 // each is rounded to the op's dtype first, which halves the bytes but makes the answer depend on the mesh.
 void round_partials(bool rounds);
+// From now on, every step is planned to take at most `device_bytes` of a device's memory, and one that cannot
+// throws c10::OutOfMemoryError before it runs. A GPU may offload up to `host_bytes`. Until then there is no limit.
+void limit_memory(int64_t device_bytes, int64_t host_bytes);
 
 // torch::manual_seed, and also the device's random numbers, which are the same on every mesh.
 void manual_seed(uint64_t seed);

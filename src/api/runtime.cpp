@@ -173,6 +173,12 @@ void sync(bool wait) {
   if (wait) Engine::get().wait();
 }
 
+void limit_memory(int64_t device_bytes, int64_t host_bytes) {
+  if (device_bytes < 1 || host_bytes < 0)
+    refuse("limit_memory: ", device_bytes, " and ", host_bytes, " are no sizes.");
+  Engine::get().limit_memory(device_bytes, host_bytes);
+}
+
 void round_partials(bool rounds) {
   use_spmd();
   Engine::get().round_partials(rounds);

@@ -36,7 +36,8 @@ std::vector<at::Tensor> held_shards(const at::Tensor& tensor, const Sharding& sh
   const Recorder lock;
   const Content& content = cell_of(tensor).content();
   if (!content.value || !content.value->buffer || tensor.is_conj() || tensor.is_neg()) return {};
-  std::vector<at::Tensor> shards = content.value->buffer->shards;
+  std::vector<at::Tensor> shards(topology().device_count());
+  for (const int64_t device : topology().local_devices()) shards[device] = content.value->buffer->shard(device);
   if (content.value->per_device) {
     for (const int64_t device : Engine::get().topology().local_devices())
       shards[device] = view_on_host(shards[device].cpu(), *content.layout, tensor);
@@ -66,6 +67,7 @@ at::Tensor tensor_of_shards(const TensorType& type, const ConstraintPtr& constra
           Engine::get().runtime().backend().stream(i).upload_now(shards[i]);
   }
   value->buffer = std::move(buffer);
+  Engine::get().count_resident(value);
   at::Tensor tensor = new_tensor(layout, std::move(value));
   Recorder().annotate(tensor, constraint, /*parameter=*/false);
   return tensor;

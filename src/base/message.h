@@ -1,7 +1,9 @@
 // Building the text of errors, and the assertion for plait's own invariants.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <iomanip>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -41,6 +43,15 @@ std::string bracketed(const Items& items) {
 // "1 entry", "2 entries"
 inline std::string counted(size_t count, const char* one, const char* many) {
   return concat(count, " ", count == 1 ? one : many);
+}
+
+// "1.5 MiB"
+inline std::string in_units(int64_t bytes) {
+  constexpr std::array names{"KiB", "MiB", "GiB", "TiB"};
+  auto size = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; size >= 1024 && unit + 1 < names.size(); ++unit) size /= 1024;
+  return bytes < 1024 ? concat(bytes, " B") : concat(std::fixed, std::setprecision(1), size, " ", names[unit]);
 }
 
 // Reports a mistake of the user's. Python sees a ValueError.

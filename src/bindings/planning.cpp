@@ -6,6 +6,7 @@
 #include "compiler/analysis/blame.h"
 #include "compiler/analysis/collectives.h"
 #include "compiler/analysis/estimate.h"
+#include "compiler/compile.h"
 #include "runtime/cpu/matmul.h"
 
 namespace plait {
@@ -55,11 +56,23 @@ py::list collectives_of(const Graph& program, Blame blame, const std::vector<Mes
   return collectives;
 }
 
+py::list savings_of(const MemoryPlan& plan) {
+  py::list savings;
+  for (const Saving& saving : plan.savings) {
+    savings.append(py::dict("kind"_a = to_string(saving.kind), "op"_a = saving.op,
+                            "line"_a = to_string(saving.location), "module"_a = to_string(saving.module),
+                            "bytes"_a = saving.bytes, "seconds"_a = saving.seconds, "tiles"_a = saving.tiles));
+  }
+  return savings;
+}
+
 py::dict estimate_program(const PlannedProgram& planned, const Cluster& cluster, const std::vector<Mesh>& meshes,
-                          bool with_events) {
-  Schedule schedule = lower(planned.program, Target(cluster));
+                          bool with_events, int64_t held_bytes) {
+  MemoryPlan plan = lower(planned.program, Target(cluster),
+                          {cluster.memory_bytes, cluster.host_memory_bytes, held_bytes}, planned.donated);
+  Schedule& schedule = plan.schedule;
   const Graph& program = schedule.graph = with_every_line(std::move(schedule.graph));
-  const Estimate estimated = estimate(schedule, planned.donated, cluster);
+  const Estimate estimated = estimate(program, schedule.order, planned.donated, cluster);
   py::list events;
   for (size_t e = 0; with_events && e < estimated.events.size(); ++e) {
     const Estimate::Event& event = estimated.events[e];
@@ -77,6 +90,9 @@ py::dict estimate_program(const PlannedProgram& planned, const Cluster& cluster,
   return py::dict(
       "seconds"_a = estimated.seconds, "nodes"_a = program.nodes.size(), "stages"_a = stages_of(estimated),
       "events"_a = events,
+      "host_bytes"_a = estimated.most(&Estimate::OfStage::host_bytes) + (plan.offloads_idle ? held_bytes : 0),
+      "savings"_a = savings_of(plan),
+      "refusal"_a = plan.refusal.empty() ? std::nullopt : std::optional(plan.refusal),
       "collectives"_a = with_events ? collectives_of(program, Blame(planned.program), meshes) : py::list());
 }
 
@@ -127,14 +143,16 @@ void bind_planning(py::module_& module) {
   py::class_<Cluster>(module, "Cluster")
       .def(py::init([](int64_t devices, int64_t per_host, int64_t memory, double flops, double half_flops,
                        double bandwidth, double link, double network, double kernel_latency, double link_latency,
-                       double network_latency, bool has_gpus) {
-             return Cluster{
-                 devices, per_host, memory,         flops,        half_flops,      bandwidth,
-                 link,    network,  kernel_latency, link_latency, network_latency, has_gpus ? &kCuda : &kCpu};
+                       double network_latency, bool has_gpus, int64_t host_memory, double host_bandwidth) {
+             return Cluster{devices,      per_host,        memory,
+                            flops,        half_flops,      bandwidth,
+                            link,         network,         kernel_latency,
+                            link_latency, network_latency, has_gpus ? &kCuda : &kCpu,
+                            host_memory,  host_bandwidth};
            }),
            py::kw_only(), "devices"_a, "devices_per_host"_a, "memory_bytes"_a, "flops"_a, "half_flops"_a,
            "memory_bandwidth"_a, "link_bandwidth"_a, "network_bandwidth"_a, "kernel_latency"_a, "link_latency"_a,
-           "network_latency"_a, "has_gpus"_a);
+           "network_latency"_a, "has_gpus"_a, "host_memory_bytes"_a, "host_bandwidth"_a);
   py::class_<PlannedProgram>(module, "Program")
       .def("estimate", estimate_program)
       .def("needless_annotations", needless)

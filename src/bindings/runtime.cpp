@@ -92,6 +92,7 @@ void bind_runtime(py::module_& module) {
   module.def("in_forked_child", in_forked_child);
   module.def("device_count", released(global_runtime_device_count));
   module.def("sync", released<void, bool>(plait::sync));
+  module.def("limit_memory", released(limit_memory));
   module.def("round_partials", released(round_partials));
   module.def("progress", released(+[] { return Engine::get().progress(); }));
   module.def("metrics", released(metrics_as_tuple));

@@ -4,11 +4,7 @@
 #include <iostream>
 
 #include "compiler/lower/checks.h"
-#include "compiler/lower/fusion/fuse.h"
 #include "compiler/lower/pipeline.h"
-#include "compiler/lower/ragged_matmuls.h"
-#include "compiler/lower/schedule.h"
-#include "compiler/lower/shared_work.h"
 #include "compiler/spmd/decompose.h"
 #include "compiler/spmd/partition.h"
 #include "compiler/spmd/simplify.h"
@@ -38,10 +34,15 @@ Graph distribute(Graph graph) {
   return checked("pipelined", interleave_microbatches(place_on_stages(program, graph)));
 }
 
-Schedule lower(Graph program, const Target& target) {
-  program = fuse(insert_checks(std::move(program)), target.platform());
-  program = split_ragged_matmuls(std::move(program), target.platform().matmul_unit);
-  Schedule made = schedule(share_replicated_matmuls(std::move(program), target.shared_memory), target);
+MemoryPlan lower(Graph program, const Target& target, const MemoryLimits& limits,
+                 const std::vector<bool>& donated) {
+  MemoryPlan plan = plan_memory(insert_checks(std::move(program)), target, limits, donated);
+  plan.schedule.graph = checked("optimised", std::move(plan.schedule.graph));
+  return plan;
+}
+
+Schedule compile(Graph graph, const Target& target) {
+  Schedule made = plan_memory(insert_checks(distribute(std::move(graph))), target).schedule;
   made.graph = checked("optimised", std::move(made.graph));
   return made;
 }

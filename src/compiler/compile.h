@@ -1,7 +1,6 @@
 #pragma once
 
-#include "compiler/target.h"
-#include "ir/schedule.h"
+#include "compiler/memory/plan.h"
 
 namespace plait {
 
@@ -10,11 +9,10 @@ namespace plait {
 // standard error.
 Graph distribute(Graph graph);
 
-// The passes that depend on the devices. Values keep their ids.
-Schedule lower(Graph program, const Target& target);
+// The passes that depend on the devices. `donated` says by input whether nothing else needs it.
+MemoryPlan lower(Graph program, const Target& target, const MemoryLimits& limits, const std::vector<bool>& donated);
 
-inline Schedule compile(Graph graph, const Target& target = Target()) {
-  return lower(distribute(std::move(graph)), target);
-}
+// Both, with no limit on memory.
+Schedule compile(Graph graph, const Target& target = Target());
 
 }  // namespace plait

@@ -29,6 +29,13 @@ struct Platform {
   double lag;
   // The fast kernels for 16-bit matmuls need each row to have a multiple of this many elements.
   int64_t matmul_unit = 1;
+  // The host has memory of its own, to which a device can offload.
+  bool offloads = false;
+  // Attention has a fused kernel for dropout, whose random numbers depend on how its tensors are split.
+  bool fuses_attention_dropout = false;
+  // A matmul keeps its speed on a tile in time with this many rows, and this many bytes in its result.
+  int64_t tile_rows = 1;
+  int64_t tile_bytes = 1;
 };
 
 extern const Platform kCpu;
@@ -52,6 +59,9 @@ struct Cluster {
   double link_latency = 0;
   double network_latency = 0;
   const Platform* platform = &kCpu;
+  // A device's share of the host's memory, and the bytes a second that go each way between the two.
+  int64_t host_memory_bytes = 0;
+  double host_bandwidth = 1;
 };
 
 struct Target {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "ir/ops.h"
 
@@ -14,8 +15,13 @@ void append_key(Key& key, const Constraint& constraint) {
 }
 
 Node node_for(const Node& original, CallPtr call, std::vector<ValueId> operands, std::vector<ValueId> results) {
-  return {std::move(call), std::move(operands), std::move(results), 0,
-          original.origin, original.location,   original.scope};
+  return {.call = std::move(call),
+          .operands = std::move(operands),
+          .results = std::move(results),
+          .origin = original.origin,
+          .location = original.location,
+          .scope = original.scope,
+          .tile = original.tile};
 }
 
 ValueId Graph::add_value(Value value) {
@@ -28,8 +34,14 @@ ValueId Graph::add_input(Value value) { return inputs.emplace_back(add_value(std
 bool is_view(const Node& node) {
   if (node.is(ops::kReshard)) return collective_of(node)->kind == Collective::Kind::none;
   return std::ranges::any_of(std::array{ops::kReshape, ops::kPermute, ops::kExpand, ops::kSlice, ops::kStrided,
-                                        ops::kToPerDevice, ops::kFromPerDevice, ops::kSumProcesses},
+                                        ops::kToPerDevice, ops::kFromPerDevice, ops::kSumProcesses, ops::kTakeTile},
                              [&](const char* op) { return node.is(op); });
+}
+
+bool is_transfer(const Node& node) { return node.is(ops::kOffload) || node.is(ops::kReload); }
+
+bool is_common_collective(const Graph& program, const Node& node) {
+  return !program.process_axes.empty() && collective_of(node) != nullptr && !node.scope.per_process;
 }
 
 std::vector<bool> output_flags(const Graph& graph) {
@@ -57,6 +69,23 @@ std::vector<bool> depends_on_parameters(const Graph& graph) {
     for (const ValueId result : node.results) flags[result] = true;
   }
   return flags;
+}
+
+Value tile_alone(Value value, int64_t tile) {
+  for (size_t d = 0; d < value.sharding.dims.size(); ++d) {
+    Tiling& tiling = value.sharding.dims[d];
+    if (std::ranges::none_of(axes_of(tiling), &Axis::is_time)) continue;
+    value.type.shape[d] = 1;
+    for (SubDim& sub_dim : tiling) {
+      Axes time;
+      std::ranges::copy_if(sub_dim.axes, std::back_inserter(time), &Axis::is_time);
+      std::erase_if(sub_dim.axes, std::mem_fn(&Axis::is_time));
+      sub_dim.size = tile_range(sub_dim.size, tile_count(time), tile_index(time, tile)).size();
+      value.type.shape[d] *= sub_dim.size;
+    }
+    tiling = canonical(tiling);
+  }
+  return value;
 }
 
 const Stage& stage_of(const Graph& program, const Node& node) {

@@ -40,6 +40,8 @@ struct Value {
   Sharding sharding{};
   // The line of the annotation that the constraint comes from, for reports. It is no part of a graph's key.
   Location annotated_at = Location::unknown;
+  // Each device's shard lies in the host's memory.
+  bool on_host = false;
 };
 
 struct Node {
@@ -57,12 +59,14 @@ struct Node {
   bool may_fail = false;
   bool gathered = false;
   bool updates_parameter = false;
+  // For a node that works on one tile in time: the digits that are added to its device's id (see axis.h).
+  int64_t tile = 0;
 
   bool is(const char* op) const { return call->op == op; }
 };
 
-// A node that stands for `original`, or serves it. It has the same origin, location and scope, and no scalars or
-// flags.
+// A node that stands for `original`, or serves it. It has the same origin, location, scope and tile, and no
+// scalars or flags.
 Node node_for(const Node& original, CallPtr call, std::vector<ValueId> operands, std::vector<ValueId> results);
 
 struct Graph {
@@ -88,6 +92,11 @@ struct Graph {
 // Whether the node's result is its operand's memory, seen in another way.
 bool is_view(const Node& node);
 
+// Whether it copies between the device and the host.
+bool is_transfer(const Node& node);
+// Whether processes with graphs of their own all have this collective. No pass may add, drop or reorder those.
+bool is_common_collective(const Graph& program, const Node& node);
+
 // For each value, the nodes that read it, in order and once a read.
 std::vector<std::vector<int>> users_of(const Graph& graph);
 
@@ -98,6 +107,9 @@ std::vector<bool> output_flags(const Graph& graph);
 std::vector<bool> weight_flags(const Graph& graph);
 // The same, for whether it depends on any.
 std::vector<bool> depends_on_parameters(const Graph& graph);
+
+// A value that is split in time, as a tensor of its own that has only that tile's elements.
+Value tile_alone(Value value, int64_t tile);
 
 // The devices that run a node of a partitioned program.
 const Stage& stage_of(const Graph& program, const Node& node);

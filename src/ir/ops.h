@@ -50,6 +50,16 @@ inline constexpr const char* kFused = "plait::fused";
 // of bounds, and until then the result has it clamped.
 inline constexpr const char* kCheck = "plait::check";
 
+// (self): the node's tile in time of a device's shard. Then (tile, out!) writes one back, into a new tensor if
+// there is no `out`.
+inline constexpr const char* kTakeTile = "plait::take_tile";
+inline constexpr const char* kPutTile = "plait::put_tile";
+// (self!, mat1, mat2): adds a matmul to a sum, which is float32 for 16-bit matrices.
+inline constexpr const char* kAddMatmul = "plait::add_matmul";
+// (self, out!) and (self): a shard's copy on the host, for which `out` may offer the memory, and back.
+inline constexpr const char* kOffload = "plait::offload";
+inline constexpr const char* kReload = "plait::reload";
+
 // (self): the result has a constraint.
 inline constexpr const char* kConstrain = "plait::constrain";
 // (self, where, exact): what is left of a constraint between partitioning and the placing on stages.

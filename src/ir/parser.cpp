@@ -203,6 +203,8 @@ class GraphParser {
         value.parameter = true;
       } else if (in_.accept("per_device")) {
         value.per_device = true;
+      } else if (in_.accept("on_host")) {
+        value.on_host = true;
       } else if (in_.accept("constraint")) {
         value.constraint = constraint(value.type.shape);
       } else if (option("line")) {
@@ -405,6 +407,8 @@ class GraphParser {
       node.scope.per_process = true;
     } else if (option("microbatch")) {
       node.scope.microbatch = index();
+    } else if (option("tile")) {
+      node.tile = in_.integer();
     } else if (option("module")) {
       node.scope.module = intern_module(in_.string());
     } else if (option("origin")) {

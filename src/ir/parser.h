@@ -8,7 +8,7 @@
 //   return %z
 //
 // A value is %name: type, then its sharding if the graph is partitioned, then any of `parameter`, `per_device`,
-// `constraint(...)` and the `line` of its annotation. A name that is a number is the value's id.
+// `on_host`, `constraint(...)` and the `line` of its annotation. A name that is a number is the value's id.
 //
 // A sharding has a tiling for each dimension (see tiling.h), then perhaps a stage, `at 1{2:1}`, and a partial
 // reduction, `sum{2:2}`. An axis is size:stride, with @ if the devices are in an order of their own.
@@ -26,7 +26,7 @@
 //   {...}                              the body of a fused op
 //
 // After a call come any of `pointwise`, `may_fail`, `gathered`, `updates_parameter`, the phase, `per_process`,
-// `microbatch`, `module`, `origin` and `line`. The origin's default is the node's own place.
+// `microbatch`, `tile`, `module`, `origin` and `line`. The origin's default is the node's own place.
 #pragma once
 
 #include <string_view>

@@ -93,6 +93,7 @@ class Printer {
     if (value.sharding != Sharding{}) text += " " + sharding(value.sharding);
     if (value.parameter) text += " parameter";
     if (value.per_device) text += " per_device";
+    if (value.on_host) text += " on_host";
     if (value.constraint) {
       text += " constraint(" + sharding(value.constraint->sharding);
       if (!value.constraint->data_axes.empty()) text += ", data=" + axes(value.constraint->data_axes);
@@ -181,6 +182,7 @@ class Printer {
     if (node.scope.phase != Phase::forward) text += concat(" ", to_string(node.scope.phase));
     if (node.scope.per_process) text += " per_process";
     if (node.scope.microbatch != 0) text += concat(" microbatch=", node.scope.microbatch);
+    if (node.tile != 0) text += concat(" tile=", node.tile);
     if (node.scope.module != ModuleName::unknown) text += " module=" + in_quotes(to_string(node.scope.module));
     if (node.origin != place) text += concat(" origin=", node.origin);
     if (node.location != Location::unknown) text += " line=" + in_quotes(to_string(node.location));

@@ -9,7 +9,7 @@ struct Instruction {
   enum class Kind : uint8_t {
     // A node's kernel, or its view.
     compute,
-    // A collective's source is handed over, and then its result is waited for.
+    // The source of a collective or of a transfer is handed over, and then its result is waited for.
     start,
     done,
     // What has been started for other processes leaves as one bucket.

@@ -26,6 +26,12 @@ struct Buffer {
   // the shards itself, their hashes.
   int64_t number = 0;
   Key shard_hashes{};
+  // It has been offloaded. Only the launcher reads and changes this.
+  bool on_host = false;
+
+  // For the host's threads, since the launcher may move a shard between its device and the host.
+  at::Tensor shard(int64_t device) const;
+  void replace_shard(int64_t device, at::Tensor moved);
 
   // The whole tensor on the CPU, as `device` would gather it. `fetch` gives the shards that are not here. The
   // result may be a device's own shard, so it must not be written to.

@@ -20,6 +20,7 @@ bool has_empty_tile(const Value& value, int64_t device) {
 PreparedNode::Local localize(const Graph& program, const Node& node, int64_t device) {
   PreparedNode::Local local{.absent = !stage_of(program, node).has(device)};
   if (local.absent) return local;
+  device += node.tile;
   for (const ValueId id : node.operands) local.idle |= has_empty_tile(program.values[id], device);
   for (const ValueId id : node.results) {
     const Value& result = program.values[id];
@@ -32,12 +33,12 @@ PreparedNode::Local localize(const Graph& program, const Node& node, int64_t dev
 }
 
 Key key_of_exchange(const Graph& program, const Node& node) {
-  const Value& source = program.values[node.operands[0]];
+  const Value source = tile_alone(program.values[node.operands[0]], node.tile);
   Key key{static_cast<int64_t>(source.type.dtype), static_cast<int64_t>(program.type(node.results[0]).dtype)};
   append_key(key, *collective_of(node));
   append_list(key, source.type.shape);
   append_key(key, source.sharding);
-  append_key(key, program.values[node.results[0]].sharding);
+  append_key(key, tile_alone(program.values[node.results[0]], node.tile).sharding);
   return key;
 }
 
@@ -46,7 +47,8 @@ uint64_t number_remote_exchanges(Executable& executable, const Topology& topolog
   const Graph& program = executable.program;
   Key key;
   for (const auto& [kind, n] : executable.instructions) {
-    if (kind != Instruction::Kind::start || !executable.nodes[n].exchange->crosses_processes) continue;
+    const ExchangePlan* exchange = kind == Instruction::Kind::start ? executable.nodes[n].exchange.get() : nullptr;
+    if (exchange == nullptr || !exchange->crosses_processes) continue;
     executable.nodes[n].remote_index = static_cast<int>(key.size());
     key.push_back(static_cast<int64_t>(hash_of(key_of_exchange(program, program.nodes[n]))));
   }
@@ -101,7 +103,7 @@ Executable::Executable(Schedule schedule, const Topology& topology, const Backen
   // A mesh that serves only to plan may be larger than the runtime.
   for (const Value& value : program.values) {
     for (const Axis& axis : value.sharding.axes()) {
-      TORCH_CHECK(device_count % axis.end() == 0,
+      TORCH_CHECK(axis.is_time() || device_count % axis.end() == 0,
                   "plait: the program reads a value that is split over devices that are not there.");
     }
   }
@@ -116,6 +118,8 @@ Executable::Executable(Schedule schedule, const Topology& topology, const Backen
       prepared.locals.push_back(localize(program, node, device));
     if (node.gathered) ++counts.gathered_ops[node.call->op];
     prepared.exchange = planner.plan(program, node);
+    prepared.is_transfer = is_transfer(node);
+    if (prepared.is_transfer) continue;
     if (!prepared.exchange) {
       prepared.kernel = backend.kernel_for(program, node);
       prepared.can_be_undone = can_be_undone(Op(program, node));

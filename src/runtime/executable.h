@@ -32,9 +32,10 @@ struct PreparedNode {
     DType dtype = DType::absent;
   };
 
-  // One of the two.
+  // One of the three.
   Kernel kernel;
   std::shared_ptr<const ExchangePlan> exchange;
+  bool is_transfer = false;
   int exchange_index = -1;
   // Among those between processes, in the order of their starts.
   int remote_index = -1;

@@ -42,6 +42,7 @@ Execution::Execution(std::shared_ptr<const Executable> executable, std::vector<I
     const Value& value = executable_->program.values[id];
     outputs_.push_back(std::make_shared<Buffer>(value.type, value.constraint,
                                                 std::vector<at::Tensor>(reach.topology.device_count())));
+    outputs_.back()->on_host = value.on_host;
   }
 }
 
@@ -170,9 +171,11 @@ void Execution::run_instructions(Run& run) {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const ValueId id = program.inputs[i];
     const Input& input = inputs_[i];
-    if (!program.values[id].sharding.stage.has(device)) continue;
-    values[id] = input.buffer ? input.buffer->shards[device]
-                              : take_shard(run.stream, input.host, program.values[id].sharding, device);
+    const Value& value = program.values[id];
+    if (!value.sharding.stage.has(device)) continue;
+    values[id] = input.buffer    ? input.buffer->shards[device]
+                 : value.on_host ? run.stream.offload_now(take_shard(input.host, value.sharding, device))
+                                 : take_shard(run.stream, input.host, value.sharding, device);
   }
   for (const auto& [kind, n] : executable_->instructions) {
     using enum Instruction::Kind;
@@ -180,7 +183,7 @@ void Execution::run_instructions(Run& run) {
     if (n >= 0) run.origin = program.nodes[n].origin;
     if (kind == commit_) this->commit(run);
     if (kind == send && reach().peers != nullptr) reach().peers->flush();
-    if (kind == start) this->start(n, run);
+    if (kind == start) executable_->nodes[n].is_transfer ? start_transfer(n, run) : this->start(n, run);
     if (kind == compute || kind == check || kind == done) this->compute(n, run);
   }
 
@@ -205,11 +208,27 @@ void Execution::start(int n, Run& run) {
                    local.absent ? nullptr : local.result_shapes.data());
 }
 
+void Execution::start_transfer(int n, Run& run) {
+  if (local_of(n, run).absent) return;
+  const auto& operands = executable_->nodes[n].operands;
+  const at::Tensor& source = run.values[operands[0].id];
+  const bool has_spare = operands.size() > 1 && operands[1].is_last && is_own(run.values[operands[1].id]);
+  run.transfers[n] = executable_->program.nodes[n].is(ops::kReload)
+                         ? run.stream.reload(source)
+                         : run.stream.offload(source, has_spare ? run.values[operands[1].id] : at::Tensor());
+}
+
+at::Tensor Execution::finish_transfer(int n, Run& run) {
+  Transfer transfer = std::move(run.transfers.extract(n).mapped());
+  run.stream.wait_for(transfer.done);
+  return std::move(transfer.tensor);
+}
+
 void Execution::compute(int n, Run& run) {
   try {
     profile ? profile_node(n, run) : run_node(n, run);
   } catch (const std::exception&) {
-    if (reach().peers == nullptr || run.has_committed || executable_->nodes[n].exchange) throw;
+    if (reach().peers == nullptr || run.has_committed || !executable_->nodes[n].kernel) throw;
     note_failure(run.origin);
     run.idle = true;
     run_node(n, run);
@@ -275,10 +294,12 @@ void Execution::run_node(int n, Run& run) {
   const Node& node = executable_->program.nodes[n];
   const PreparedNode& prepared = executable_->nodes[n];
   const PreparedNode::Local& local = local_of(n, run);
-  if (prepared.exchange || local.absent) {
-    if (prepared.exchange) {
-      at::Tensor target = transport_.done(exchange_at(n, run), source_of(node, run),
-                                          local.absent ? nullptr : local.result_shapes.data());
+  if (!prepared.kernel || local.absent) {
+    if (prepared.exchange || !local.absent) {
+      at::Tensor target = prepared.is_transfer
+                              ? finish_transfer(n, run)
+                              : transport_.done(exchange_at(n, run), source_of(node, run),
+                                                local.absent ? nullptr : local.result_shapes.data());
       if (!prepared.results[0].is_last) values[prepared.results[0].id] = std::move(target);
     }
     for (const PreparedNode::Use& operand : prepared.operands) {
@@ -288,7 +309,7 @@ void Execution::run_node(int n, Run& run) {
   }
   Frame frame{executable_->program,
               node,
-              device,
+              device + node.tile,
               run.backend,
               run.stream,
               local.result_shapes,

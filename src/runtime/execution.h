@@ -76,6 +76,8 @@ class Execution {
     // A kernel has failed. The device goes on with zeros, so that other processes are not left waiting.
     bool idle = false;
     at::Tensor nothing{};
+    // By node: those that are under way.
+    std::map<int, Transfer> transfers{};
     std::vector<ProfileEvent> events{};
     // These put back what it has overwritten in donated inputs, the newest last.
     std::vector<std::function<void()>> undo_log{};
@@ -84,6 +86,8 @@ class Execution {
   bool attempt(const int& origin, c10::function_ref<void()> work);
   void run_instructions(Run& run);
   void start(int n, Run& run);
+  void start_transfer(int n, Run& run);
+  at::Tensor finish_transfer(int n, Run& run);
   void compute(int n, Run& run);
   void run_node(int n, Run& run);
   // The input whose memory the tensor has, if nothing else can see a write to it.

@@ -44,6 +44,8 @@ bool is_own(const at::Tensor& tensor) {
   // `use_count` is a relaxed load. Taking and dropping a reference orders what follows after the reads of the
   // device that let go last.
   static_cast<void>(c10::Storage(tensor.storage()));
+  // A result in a small part of a buffer would keep all of that alive.
+  if (tensor.storage().nbytes() > tensor.nbytes() + tensor.nbytes() / 8) return false;
   const bool has_padded_rows =
       tensor.dim() == 2 && tensor.stride(1) == 1 && tensor.stride(0) == ceil_div(tensor.size(1), 8) * 8;
   return has_padded_rows || tensor.is_non_overlapping_and_dense();

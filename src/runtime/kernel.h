@@ -25,6 +25,7 @@ using Restore = std::function<void(const at::Tensor&)>;
 struct Frame {
   const Graph& program;
   const Node& node;
+  // With the digits of the node's tile in time.
   int64_t device;
   const Backend& backend;
   Stream& stream;

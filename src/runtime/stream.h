@@ -21,6 +21,12 @@ struct BadIndex {
   int64_t index;
 };
 
+// A copy between a device and the host, which is whole once `done` has been reached.
+struct Transfer {
+  at::Tensor tensor;
+  Mark done{};
+};
+
 class Stream {
  public:
   explicit Stream(c10::Device place) : place_(place) {}
@@ -32,6 +38,8 @@ class Stream {
 
   // From any thread. The tensor is ready when this returns, and may be the host's own.
   virtual at::Tensor upload_now(const at::Tensor& host) = 0;
+  // The same the other way, for a platform that offloads. The result is in pinned memory.
+  virtual at::Tensor offload_now(const at::Tensor& tensor) { return tensor; }
   // From any thread: lets go of the tensors whose readers are done.
   virtual void release_finished() {}
 
@@ -44,6 +52,11 @@ class Stream {
   // A new tensor with what `fill` writes to one on the host. Only later kernels wait for it.
   virtual at::Tensor upload(c10::IntArrayRef sizes, c10::ScalarType dtype,
                             c10::function_ref<void(const at::Tensor&)> fill) = 0;
+  // These copy beside the kernels, after those so far, and keep the strides. `spare` is memory on the host that
+  // nothing needs any more, or undefined. The source must live until later kernels have been made to `wait_for` it.
+  virtual Transfer offload(const at::Tensor& tensor, const at::Tensor& /*spare*/) { return {tensor}; }
+  virtual Transfer reload(const at::Tensor& host) { return {host}; }
+  virtual void wait_for(const Mark& /*mark*/) {}
   // After the kernels so far.
   virtual Mark mark() { return nullptr; }
   // After the kernels and the transfers so far.

@@ -28,7 +28,10 @@ int64_t tile_count(const Axes& axes) {
 int64_t tile_index(const Axes& axes, int64_t device) {
   int64_t index = 0;
   for (const Axis& axis : axes) {
-    index = index * axis.size + position_of(axis.order, device) / axis.stride % axis.size;
+    const int64_t digits = !axis.is_time()            ? position_of(axis.order, device % kOuterTime)
+                           : axis.stride < kInnerTime ? device % kInnerTime
+                                                      : device;
+    index = index * axis.size + digits / axis.stride % axis.size;
   }
   return index;
 }
@@ -45,7 +48,7 @@ int64_t with_tile_index(const Axes& axes, int64_t device, int64_t index) {
 }
 
 bool independent(const Axis& a, const Axis& b) {
-  return a.order == b.order && (a.stride % b.end() == 0 || b.stride % a.end() == 0);
+  return a.base() != b.base() || (a.order == b.order && (a.stride % b.end() == 0 || b.stride % a.end() == 0));
 }
 
 bool independent(const Axes& a, const Axes& b) {
@@ -90,8 +93,8 @@ Axes cut_at(const Axes& axes, const Axes& others) {
   for (const Axis& other : others) {
     for (const int64_t cut : {other.stride, other.end()}) {
       auto piece = std::ranges::find_if(pieces, [&](const Axis& axis) {
-        return axis.order == other.order && axis.stride < cut && cut < axis.end() && cut % axis.stride == 0 &&
-               axis.end() % cut == 0;
+        return axis.base() == other.base() && axis.order == other.order && axis.stride < cut && cut < axis.end() &&
+               cut % axis.stride == 0 && axis.end() % cut == 0;
       });
       if (piece == pieces.end()) continue;
       const Axis major{cut, piece->end() / cut, piece->order};

@@ -31,12 +31,20 @@ inline int64_t position_of(const DeviceOrder* order, int64_t device) {
   return order != nullptr ? order->position_of[device] : device;
 }
 
+// Time splits a tensor as devices do. A node that works on one tile runs as if on a device whose id has further
+// digits, from these strides on: one set for a loop of tiles, and one for a loop within that.
+inline constexpr int64_t kOuterTime = int64_t{1} << 32;
+inline constexpr int64_t kInnerTime = int64_t{1} << 47;
+
 struct Axis {
   int64_t stride = 1;
   int64_t size = 1;
   const DeviceOrder* order = nullptr;
 
   int64_t end() const { return stride * size; }
+  // The least stride of its kind: 1 for devices, or one of the two above.
+  int64_t base() const { return stride >= kInnerTime ? kInnerTime : stride >= kOuterTime ? kOuterTime : 1; }
+  bool is_time() const { return stride >= kOuterTime; }
   bool operator==(const Axis&) const = default;
 };
 

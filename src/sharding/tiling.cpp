@@ -124,6 +124,21 @@ std::vector<Range> local_ranges(const Tiling& tiling, int64_t size, int64_t devi
   return ranges;
 }
 
+std::optional<Range> span_within(const Tiling& fine, const Tiling& coarse, int64_t size, int64_t device) {
+  const std::vector<Range> outer = local_ranges(coarse, size, device);
+  auto around = outer.begin();
+  int64_t before = 0;
+  std::optional<Range> span;
+  for (const Range& range : local_ranges(fine, size, device)) {
+    for (; around != outer.end() && around->stop < range.stop; ++around) before += around->size();
+    if (around == outer.end() || around->start > range.start) return std::nullopt;
+    const int64_t start = before + range.start - around->start;
+    if (span && span->stop != start) return std::nullopt;
+    span = {span ? span->start : start, start + range.size()};
+  }
+  return span;
+}
+
 Tiling merge_dims(const std::vector<Tiling>& parts, const Shape& sizes) {
   Tiling sub_dims;
   for (size_t i = 0; i < parts.size(); ++i) {

@@ -38,6 +38,9 @@ int64_t local_size(const Tiling& tiling, int64_t size, int64_t device);
 // The indices that a device holds, in ascending order. A tiling of one sub-dimension gives at most one range.
 std::vector<Range> local_ranges(const Tiling& tiling, int64_t size, int64_t device);
 
+// Where a device's tile of `fine` lies among the indices of its tile of `coarse`, if it is one run of those.
+std::optional<Range> span_within(const Tiling& fine, const Tiling& coarse, int64_t size, int64_t device);
+
 // The tiling of the dimension that merges dimensions of these sizes. Every device keeps its elements.
 Tiling merge_dims(const std::vector<Tiling>& parts, const Shape& sizes);
 // The inverse. Where no tilings of the parts keep every device's elements, gives near ones.

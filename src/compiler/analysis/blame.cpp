@@ -4,6 +4,7 @@
 #include <set>
 
 #include "compiler/analysis/estimate.h"
+#include "compiler/compile.h"
 
 namespace plait {
 namespace {
@@ -119,7 +120,10 @@ std::vector<NeedlessAnnotation> needless_annotations(const Graph& recorded, cons
   // Replicas that share out their products would hide the work that an annotation saves.
   Target target(cluster);
   target.shared_memory = {};
-  const auto estimate_of = [&](const Graph& graph) { return estimate(compile(graph, target), donated, cluster); };
+  const auto estimate_of = [&](const Graph& graph) {
+    const Schedule schedule = compile(graph, target);
+    return estimate(schedule.graph, schedule.order, donated, cluster);
+  };
   using Totals = Estimate::OfStage;
   const Estimate with = estimate_of(recorded);
   std::vector<NeedlessAnnotation> found;

@@ -5,7 +5,6 @@
 #include "compiler/ops/op.h"
 #include "ir/ops.h"
 #include "ir/view.h"
-#include "ir/walk.h"
 
 namespace plait {
 namespace {
@@ -47,7 +46,7 @@ void follow_bodies(const Node& node, std::vector<Geometry>& shards) {
 
 }  // namespace
 
-std::vector<bool> copying_reshapes(const Graph& program) {
+ShardLayouts follow_strides(const Graph& program) {
   std::vector<Geometry> shards;
   for (const Value& value : program.values) {
     const Shape sizes =
@@ -68,6 +67,8 @@ std::vector<bool> copying_reshapes(const Graph& program) {
       if (copies[n]) to.strides = contiguous_strides(to.sizes);
     } else if (node.is(ops::kPermute)) {
       to.strides = permuted(from.strides, op.integers("dims"));
+    } else if (node.is(ops::kTakeTile) || is_transfer(node)) {
+      to.strides = from.strides;
     } else if (node.is(ops::kSlice)) {
       std::ranges::transform(from.strides, op.integers("steps"), to.strides.begin(), std::multiplies<>());
     } else if (node.is(ops::kExpand)) {
@@ -81,7 +82,7 @@ std::vector<bool> copying_reshapes(const Graph& program) {
       to.strides = strides_in_order(to.sizes, stride_order(from.sizes, from.strides));
     }
   }
-  return copies;
+  return {std::move(shards), std::move(copies)};
 }
 
 }  // namespace plait

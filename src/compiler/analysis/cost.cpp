@@ -1,6 +1,7 @@
 #include "compiler/analysis/cost.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -37,6 +38,12 @@ int64_t bytes_for_reshard(const Value& from, const Value& to, Collective::Kind k
 
 int64_t local_bytes(const Value& value) { return product(largest_shard(value)) * element_bytes(value.type.dtype); }
 
+int64_t pinned_bytes(int64_t bytes) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes))); }
+
+double transfer_seconds(int64_t bytes, const Cluster& cluster) {
+  return cluster.link_latency + static_cast<double>(bytes) / cluster.host_bandwidth;
+}
+
 Traffic traffic_of(const Graph& program, const Node& node) {
   const Collective& collective = *collective_of(node);
   const Value& from = program.values[node.operands[0]];
@@ -71,16 +78,9 @@ double flops_of(const Graph& program, const Node& node) {
   return flops ? flops(op) : 0;
 }
 
-int64_t workspace_of(const Graph& program, const Node& node, const Cluster& cluster) {
-  if (!cluster.platform->convolution_copies || !Op(program, node).family().starts_with("convolution")) return 0;
-  // oneDNN copies the images and the weight into a layout of its own.
-  int64_t bytes = node.is("aten::convolution") ? local_bytes(program.values[node.results[0]]) : 0;
-  for (const ValueId id : node.operands) bytes += local_bytes(program.values[id]);
-  return bytes;
-}
-
 int64_t bytes_moved(const Graph& program, const Node& node) {
   if (node.is(ops::kUpdateSlice)) return 2 * local_bytes(program.values[node.operands[1]]);
+  if (node.is(ops::kPutTile)) return 2 * local_bytes(program.values[node.operands[0]]);
   if (node.is(ops::kMmRest)) {
     // It goes through the one matrix that lacks the ragged dimension.
     const Op op(program, node);
@@ -95,11 +95,18 @@ int64_t bytes_moved(const Graph& program, const Node& node) {
 
 double kernel_seconds(const Graph& program, const Node& node, const Cluster& cluster) {
   const double flops = flops_of(program, node);
-  const bool is_half = flops > 0 && element_bytes(program.type(node.operands[0]).dtype) == 2;
+  const bool is_half =
+      flops > 0 && element_bytes(program.type(node.operands[node.is(ops::kAddMatmul) ? 1 : 0]).dtype) == 2;
   const double arithmetic = flops / (is_half ? cluster.half_flops : cluster.flops);
   const double traffic = static_cast<double>(bytes_moved(program, node)) / cluster.memory_bandwidth;
   return cluster.kernel_latency +
          (cluster.platform->is_asynchronous ? std::max(arithmetic, traffic) : arithmetic + traffic);
+}
+
+double seconds_of(const Graph& program, const Node& node, const Cluster& cluster) {
+  if (collective_of(node) != nullptr) return seconds_for(traffic_of(program, node), cluster);
+  if (is_transfer(node)) return transfer_seconds(local_bytes(program.values[node.results[0]]), cluster);
+  return is_view(node) ? 0 : kernel_seconds(program, node, cluster);
 }
 
 }  // namespace plait

@@ -7,6 +7,10 @@
 namespace plait {
 
 int64_t local_bytes(const Value& value);
+// PyTorch takes pinned memory in powers of two.
+int64_t pinned_bytes(int64_t bytes);
+// One way between a device and the host.
+double transfer_seconds(int64_t bytes, const Cluster& cluster);
 
 // For a collective node.
 struct Traffic {
@@ -24,7 +28,7 @@ double flops_of(const Graph& program, const Node& node);
 // Read and written by its kernel, and that kernel's time. A view has none, unless it must copy.
 int64_t bytes_moved(const Graph& program, const Node& node);
 double kernel_seconds(const Graph& program, const Node& node, const Cluster& cluster);
-// The bytes that its kernel takes beside its operands and results.
-int64_t workspace_of(const Graph& program, const Node& node, const Cluster& cluster);
+// For any node, if nothing runs beside it.
+double seconds_of(const Graph& program, const Node& node, const Cluster& cluster);
 
 }  // namespace plait

@@ -2,7 +2,8 @@
 
 #include <map>
 
-#include "compiler/analysis/copies.h"
+#include "compiler/analysis/footprint.h"
+#include "compiler/analysis/in_flight.h"
 #include "compiler/ops/op_info.h"
 #include "ir/ops.h"
 
@@ -11,13 +12,16 @@ namespace {
 
 class Simulation {
  public:
-  Simulation(const Schedule& schedule, const std::vector<bool>& donated, const Cluster& cluster)
-      : program_(schedule.graph),
-        order_(schedule.order),
+  Simulation(const Graph& program, const std::vector<Instruction>& order, const std::vector<bool>& donated,
+             const Cluster& cluster)
+      : program_(program),
+        order_(order),
         donated_(donated),
         cluster_(cluster),
-        copies_(copying_reshapes(program_)),
-        owner_(iota(program_.values.size())),
+        footprint_(program, *cluster.platform),
+        owner_(footprint_.owner),
+        for_peers_(held_for_peers(program, order, cluster)),
+        commits_late_(std::ranges::count(order, Instruction::Kind::late_commit, &Instruction::kind) > 0),
         holders_(program_.values.size()),
         ready_(program_.values.size()) {
     for (const Value& value : program_.values) {
@@ -38,11 +42,15 @@ class Simulation {
     for (const ValueId id : program_.inputs) {
       hold(id);
       hold(id);
-      for_holders(id,
-                  [&](int s, int64_t bytes) { out_.stages[s].peak_bytes = out_.stages[s].input_bytes += bytes; });
+      if (program_.values[id].on_host) continue;
+      for_holders(id, [&](int s, int64_t bytes) {
+        out_.stages[s].most_bytes = out_.stages[s].peak_bytes = out_.stages[s].input_bytes += bytes;
+      });
     }
-    for (const ValueId id : program_.outputs)
-      for_holders(id, [&](int s, int64_t bytes) { out_.stages[s].output_bytes += bytes; });
+    for (const ValueId id : program_.outputs) {
+      if (!program_.values[id].on_host)
+        for_holders(id, [&](int s, int64_t bytes) { out_.stages[s].output_bytes += bytes; });
+    }
     for (size_t i = 0; i < order_.size(); ++i) follow(i);
     for (const Clock& clock : clocks_) out_.seconds = std::max({out_.seconds, clock.kernels, clock.copies});
     return std::move(out_);
@@ -53,9 +61,15 @@ class Simulation {
     // When each stream is free.
     double kernels = 0;
     double copies = 0;
-    // By collective that is under way: the first of those when it started.
+    double to_host = 0;
+    double from_host = 0;
+    // By collective or transfer that is under way: the first of those when it started. And when a transfer ends.
     std::map<int, double> started;
+    std::map<int, double> arrives;
     int64_t in_use = 0;
+    int64_t on_host = 0;
+    // The donated inputs that a first run still holds.
+    int64_t held_longer = 0;
   };
 
   bool is_asynchronous() const { return cluster_.platform->is_asynchronous; }
@@ -67,21 +81,43 @@ class Simulation {
     }
   }
 
+  void count(ValueId id, int sign) {
+    for_holders(id, [&](int s, int64_t bytes) {
+      Clock& clock = clocks_[s];
+      program_.values[id].on_host ? clock.on_host += sign * pinned_bytes(bytes) : clock.in_use += sign * bytes;
+      out_.stages[s].host_bytes = std::max(out_.stages[s].host_bytes, clock.on_host);
+    });
+  }
+
   void hold(ValueId id) {
-    if (holders_[owner_[id]]++ == 0) for_holders(id, [&](int s, int64_t bytes) { clocks_[s].in_use += bytes; });
+    if (holders_[owner_[id]]++ == 0) count(id, 1);
   }
 
   void let_go(ValueId id) {
-    if (--holders_[owner_[id]] == 0)
-      for_holders(static_cast<ValueId>(owner_[id]), [&](int s, int64_t bytes) { clocks_[s].in_use -= bytes; });
+    const auto owner = static_cast<ValueId>(owner_[id]);
+    if (--holders_[owner] > 0) return;
+    count(owner, -1);
+    if (is_held_longer_[owner]) for_holders(owner, [&](int s, int64_t bytes) { clocks_[s].held_longer += bytes; });
   }
 
-  // The copy that ends a shared matmul is not counted as a collective, but takes memory like one.
   void make_results(int n) {
     const Node& node = program_.nodes[n];
-    const bool gathers = node.is(ops::kReshard) && traffic_of(program_, node).bytes_received > 0;
-    if (is_view(node) && !gathers && !copies_[n]) owner_[node.results[0]] = owner_[node.operands[0]];
+    // State goes back into the memory that it came from, unless that is still held from outside.
+    if (node.is(ops::kOffload) && node.operands.size() > 1 && holders_[node.operands[1]] == 1) {
+      count(node.operands[1], -1);
+      ++holders_[node.operands[1]];
+    }
     for (const ValueId id : node.results) hold(id);
+  }
+
+  void start_transfer(int n) {
+    const Node& node = program_.nodes[n];
+    for (int s = 0; s < std::ssize(clocks_); ++s) {
+      if (!has(s, stage_of(program_, node))) continue;
+      Clock& clock = clocks_[s];
+      double& link = node.is(ops::kOffload) ? clock.to_host : clock.from_host;
+      clock.arrives[n] = link = std::max(link, clock.kernels) + seconds_of(program_, node, cluster_);
+    }
   }
 
   // A result may take over an operand whose last holder is freed straight afterwards.
@@ -97,8 +133,10 @@ class Simulation {
       };
       const bool suits =
           node.is(ops::kFused) ? std::ranges::any_of(node.results, has_its_dtype) : node.call->writes(operand);
-      if (operand < std::ssize(node.operands) && holders_[owner_[id]] == 1 && suits)
-        reusable += local_bytes(program_.values[id]);
+      const int64_t bytes = suits && !program_.values[id].on_host ? local_bytes(program_.values[id]) : 0;
+      if (operand < std::ssize(node.operands) && holders_[owner_[id]] == 1 && bytes > 0 &&
+          bytes == local_bytes(program_.values[owner_[id]]))
+        reusable += bytes;
     }
     for (const ValueId id : node.results) made += owner_[id] == id ? local_bytes(program_.values[id]) : 0;
     return std::min(reusable, made);
@@ -112,37 +150,47 @@ class Simulation {
     for (size_t i = 0; (kind == commit || overwrites) && i < program_.inputs.size(); ++i) {
       if (!donated_[i] || (overwrites && owner_[program_.nodes[subject].operands[0]] != program_.inputs[i]))
         continue;
-      let_go(program_.inputs[i]);
+      const ValueId id = program_.inputs[i];
+      is_held_longer_[id] = kind == commit && commits_late_ && !program_.values[id].on_host;
+      let_go(id);
       donated_[i] = false;
     }
     if (kind == start) {
       for (Clock& clock : clocks_) clock.started[subject] = clock.kernels;
+      if (is_transfer(program_.nodes[subject])) start_transfer(subject);
+    }
+    if (kind == late_commit) {
+      for (Clock& clock : clocks_) clock.held_longer = 0;
+      is_held_longer_.assign(is_held_longer_.size(), false);
     }
     const bool runs = kind == compute || kind == check || kind == done;
     if (kind == compute || kind == check || kind == (is_asynchronous() ? start : done)) make_results(subject);
     for (int s = 0; runs && s < std::ssize(clocks_); ++s) {
-      if (has(s, stage_of(program_, program_.nodes[subject]))) play(subject, s, reused_at(place));
+      if (has(s, stage_of(program_, program_.nodes[subject]))) play(subject, s, place);
       clocks_[s].started.erase(subject);
     }
   }
 
-  void play(int n, int s, int64_t reused) {
+  void play(int n, int s, size_t place) {
     const Node& node = program_.nodes[n];
     Clock& clock = clocks_[s];
     Estimate::OfStage& totals = out_.stages[s];
     const Traffic traffic = collective_of(node) != nullptr ? traffic_of(program_, node) : Traffic{};
     const bool moves = traffic.bytes_received > 0;
-    const bool is_kernel = !moves && (!is_view(node) || copies_[n]);
+    const bool is_kernel = !moves && !is_transfer(node) && (!is_view(node) || footprint_.copies[n]);
     const double seconds = moves       ? seconds_for(traffic, cluster_)
                            : is_kernel ? kernel_seconds(program_, node, cluster_)
-                                       : 0;
+                                       : seconds_of(program_, node, cluster_);
     double start = 0;
     // What every stage makes for itself is ready when its own stream gets there.
     for (const ValueId id : node.operands) {
       if (clocks_.size() == 1 || !program_.values[id].sharding.stage.is_everywhere())
         start = std::max(start, ready_[id]);
     }
-    if (moves && is_asynchronous()) {
+    if (const auto transfer = clock.arrives.extract(n)) {
+      start = transfer.mapped() - seconds;
+      clock.kernels = std::max(clock.kernels, transfer.mapped());
+    } else if (moves && is_asynchronous()) {
       start = std::max({start, clock.copies, clock.started.at(n)});
       clock.copies = start + seconds;
       clock.kernels = std::max(clock.kernels, clock.copies);
@@ -152,7 +200,15 @@ class Simulation {
     }
     for (const ValueId id : node.results) ready_[id] = start + seconds;
 
-    const int64_t in_use = clock.in_use - reused + workspace_of(program_, node, cluster_);
+    const int64_t reused = reused_at(place);
+    const int64_t in_use = clock.in_use - reused + footprint_.workspace[n];
+    // A fused kernel overwrites an operand only if their strides agree, as those of an update's tensors do.
+    const bool may_copy =
+        (node.is(ops::kFused) && node.scope.phase != Phase::update) ||
+        std::ranges::any_of(node.operands, [&](ValueId id) -> bool { return is_held_longer_[owner_[id]]; });
+    const int64_t most =
+        in_use + (may_copy ? reused : 0) + footprint_.allowance[n] + for_peers_[place] + clock.held_longer;
+    if (most > totals.most_bytes) std::tie(totals.most_bytes, totals.fullest_node) = std::pair{most, n};
     totals.peak_bytes = std::max(totals.peak_bytes, in_use);
     if (traffic.kind != Collective::Kind::none) totals.bytes_received += traffic.bytes_received;
     if (seconds == 0) return;
@@ -165,9 +221,13 @@ class Simulation {
   // By input: whether the hold from outside is still to end.
   std::vector<bool> donated_;
   const Cluster& cluster_;
-  const std::vector<bool> copies_;
-  // By value: the one whose buffer it is a view of; for those, how many hold the buffer; and when it is made.
-  Shape owner_;
+  const Footprint footprint_;
+  const Shape& owner_;
+  const Shape for_peers_;
+  const bool commits_late_;
+  // By value: whether it is a donated input that a first run, which commits late, still holds.
+  std::vector<bool> is_held_longer_ = std::vector<bool>(program_.values.size());
+  // By value: for an owner, how many hold the buffer; and when it is made.
   std::vector<int> holders_;
   std::vector<double> ready_;
   std::vector<Clock> clocks_;
@@ -176,8 +236,9 @@ class Simulation {
 
 }  // namespace
 
-Estimate estimate(const Schedule& schedule, const std::vector<bool>& donated, const Cluster& cluster) {
-  return Simulation(schedule, donated, cluster).run();
+Estimate estimate(const Graph& program, const std::vector<Instruction>& order, const std::vector<bool>& donated,
+                  const Cluster& cluster) {
+  return Simulation(program, order, donated, cluster).run();
 }
 
 }  // namespace plait

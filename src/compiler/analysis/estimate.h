@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "compiler/analysis/cost.h"
-#include "compiler/compile.h"
+#include "ir/schedule.h"
 
 namespace plait {
 
@@ -26,6 +26,12 @@ struct Estimate {
     int64_t input_bytes = 0;
     int64_t output_bytes = 0;
     int64_t peak_bytes = 0;
+    // The peak if kernels take all the workspace that they may, and other devices lag behind or run ahead. That
+    // comes as this node runs.
+    int64_t most_bytes = 0;
+    int fullest_node = -1;
+    // The most that a device has offloaded.
+    int64_t host_bytes = 0;
   };
 
   // A program without stages has one.
@@ -42,6 +48,7 @@ struct Estimate {
 };
 
 // Takes a schedule for `Target(cluster)`. `donated` says by input whether nothing else needs it.
-Estimate estimate(const Schedule& schedule, const std::vector<bool>& donated, const Cluster& cluster);
+Estimate estimate(const Graph& program, const std::vector<Instruction>& order, const std::vector<bool>& donated,
+                  const Cluster& cluster);
 
 }  // namespace plait

@@ -5,13 +5,17 @@ namespace plait {
 Growth growth_after(const Graph& program, std::span<const Instruction> rest, int64_t device) {
   using enum Instruction::Kind;
   std::vector<bool> is_a_view(program.values.size());
+  Shape tile(program.values.size());
   for (const Node& node : program.nodes) {
+    for (const ValueId id : node.results) tile[id] = node.tile;
     if (is_view(node)) is_a_view[node.results[0]] = true;
   }
   const auto bytes = [&](ValueId id) {
     const Value& value = program.values[id];
-    if (is_a_view[id] || value.type.dtype == DType::absent || !value.sharding.stage.has(device)) return int64_t{0};
-    return product(local_shape(value.sharding, value.type.shape, device)) * element_bytes(value.type.dtype);
+    if (is_a_view[id] || value.on_host || value.type.dtype == DType::absent || !value.sharding.stage.has(device))
+      return int64_t{0};
+    return product(local_shape(value.sharding, value.type.shape, device + tile[id])) *
+           element_bytes(value.type.dtype);
   };
 
   // The inputs that nothing reads any more go at once.

@@ -1,11 +1,10 @@
 #include "compiler/autoshard/choose.h"
 
-#include <iomanip>
 #include <map>
 
-#include "base/message.h"
 #include "compiler/analysis/estimate.h"
 #include "compiler/autoshard/weight_classes.h"
+#include "compiler/compile.h"
 #include "compiler/ops/op.h"
 #include "compiler/spmd/simplify.h"
 #include "ir/ops.h"
@@ -98,17 +97,6 @@ Graph with_frozen_weights(Graph graph) {
   return graph;
 }
 
-// A device that is ahead of its peers holds what they have yet to read. That is seldom more than two tensors.
-int64_t held_for_peers(const Graph& program) {
-  Shape sizes{0, 0};
-  for (const Node& node : program.nodes) {
-    if (collective_of(node) != nullptr && !is_view(node))
-      sizes.push_back(local_bytes(program.values[node.operands[0]]));
-  }
-  std::ranges::partial_sort(sizes, sizes.begin() + 2, std::greater<>());
-  return sizes[0] + sizes[1];
-}
-
 class Search {
  public:
   Search(const Graph& graph, const std::vector<bool>& donated, std::vector<bool> trained,
@@ -140,12 +128,6 @@ class Search {
     for (size_t w = 0;
          w < weights_.classes.size() && (has_role(Role::sharded_batch) || has_role(Role::sharded_sequence)); ++w)
       change([&](Candidate& c) { c.shards_class[w].flip(); });
-    if (const int64_t over = scores_.at(best_).bytes_over; over > 0) {
-      const int64_t cap = options_.cluster.memory_bytes;
-      refuse("use_spmd(auto=True): no layout fits. The smallest needs an estimated ", in_mib(cap + over),
-             " on a device, which is ", in_mib(over), " over the cap of ", in_mib(cap),
-             ". Use more devices, a smaller batch or activation checkpointing, or raise memory_cap.");
-    }
     return annotated(best_);
   }
 
@@ -156,10 +138,6 @@ class Search {
       return !graph.values[id].parameter || graph.values[id].constraint || graph.type(id).rank() == 0;
     });
     return free;
-  }
-
-  static std::string in_mib(int64_t bytes) {
-    return concat(std::fixed, std::setprecision(1), static_cast<double>(bytes) / (1 << 20), " MiB");
   }
 
   bool has_role(Role role) const { return std::ranges::count(best_.roles, role) > 0; }
@@ -214,8 +192,8 @@ class Search {
     const Cluster& cluster = options_.cluster;
     const Schedule schedule = compile(annotated(candidate), Target(cluster));
     const Graph& program = schedule.graph;
-    const Estimate estimated = estimate(schedule, donated_, cluster);
-    int64_t bytes = estimated.most(&Estimate::OfStage::peak_bytes) + held_for_peers(program);
+    const Estimate estimated = estimate(program, schedule.order, donated_, cluster);
+    int64_t bytes = estimated.most(&Estimate::OfStage::most_bytes);
     for (size_t i = 0; i < program.inputs.size(); ++i) {
       if (trained_[i] && !donated_[i]) bytes += kStateCopies * local_bytes(program.values[program.inputs[i]]);
     }

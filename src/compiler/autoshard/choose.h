@@ -18,8 +18,8 @@ struct AutoSharding {
   Cluster cluster;
 };
 
-// Gives constraints to the weights that have none, and splits the batch. Refuses, and says by how much, if nothing
-// fits. `donated` is as for `estimate`.
+// Gives constraints to the weights that have none, and splits the batch. If no layout fits as it is, gives the
+// smallest, for the memory planner to work on. `donated` is as for `estimate`.
 Graph choose_shardings(const Graph& recorded, const std::vector<bool>& donated, const AutoSharding& options);
 
 }  // namespace plait

@@ -22,14 +22,15 @@ struct Times {
 
   Times(const Graph& program, const Target& target) {
     for (const Node& node : program.nodes) {
-      const bool is_collective = collective_of(node) != nullptr;
-      Traffic traffic = is_collective ? traffic_of(program, node) : Traffic{};
-      const double computing = is_collective || is_view(node) ? 0 : kernel_seconds(program, node, target.cluster);
-      before.push_back(before.back() + seconds_for(traffic, target.cluster) + computing);
+      Traffic traffic = collective_of(node) != nullptr ? traffic_of(program, node) : Traffic{};
+      const double seconds = traffic.bytes_received > 0 ? seconds_for(traffic, target.cluster)
+                                                        : seconds_of(program, node, target.cluster);
+      before.push_back(before.back() + seconds);
       // A small transfer gets as long as a bucket would take, so that several can travel together.
       if (traffic.bytes_received > 0)
         traffic.bytes_received = std::max(traffic.bytes_received, target.bucket_bytes);
-      window.push_back(kWindowsPerTransfer * seconds_for(traffic, target.cluster) + target.platform().lag);
+      const double duration = is_transfer(node) ? seconds : seconds_for(traffic, target.cluster);
+      window.push_back(kWindowsPerTransfer * duration + target.platform().lag);
     }
   }
 
@@ -39,32 +40,6 @@ struct Times {
   }
 };
 
-// Moves each reduction, and the views of its result, down toward their first reader.
-void delay_reductions(Graph& program, const Times& times) {
-  const std::vector<std::vector<int>> users = users_of(program);
-  const auto count = static_cast<int>(program.nodes.size());
-  // By value: the node before which it is made at the latest, if it moves.
-  std::vector<int> limit(program.values.size(), -1);
-  for (int n = 0; n < count; ++n) {
-    const Node& node = program.nodes[n];
-    if (node.is(ops::kReshard) && !program.values[node.operands[0]].sharding.partial.empty()) {
-      limit[node.results[0]] = times.node_at(times.before[n + 1] + times.window[n]) + 1;
-    } else if (node.is(ops::kPermute) || node.is(ops::kReshape)) {
-      limit[node.results[0]] = limit[node.operands[0]];
-    }
-  }
-  Shape place = iota(count);
-  for (int n = count - 1; n >= 0; --n) {
-    const std::vector<ValueId>& results = program.nodes[n].results;
-    if (results.empty() || limit[results[0]] < 0) continue;
-    place[n] = std::max(n, limit[results[0]]);
-    for (const int user : users[results[0]]) place[n] = std::min(place[n], place[user]);
-  }
-  Shape order = iota(count);
-  std::ranges::stable_sort(order, {}, [&](int64_t n) { return place[n]; });
-  reorder(program, order);
-}
-
 bool changes_stage(const Graph& program, const Node& collective) {
   return stage_of(program, collective) != program.values[collective.operands[0]].sharding.stage;
 }
@@ -73,8 +48,7 @@ bool changes_stage(const Graph& program, const Node& collective) {
 std::vector<ValueId> common_collectives(const Graph& program) {
   std::vector<ValueId> results;
   for (const Node& node : program.nodes) {
-    if (!program.process_axes.empty() && collective_of(node) != nullptr && !node.scope.per_process)
-      results.push_back(node.results[0]);
+    if (is_common_collective(program, node)) results.push_back(node.results[0]);
   }
   return results;
 }
@@ -90,11 +64,16 @@ struct Starts {
 Starts place_starts(const Graph& program, const Times& times, const std::vector<ValueId>& common) {
   const auto count = static_cast<int>(program.nodes.size());
   std::vector<int> ready_at(program.values.size());
+  std::vector<int> read_until(program.values.size());
   std::vector<int> places(count, -1);
   for (int n = 0; n < count; ++n) {
     const Node& node = program.nodes[n];
     for (const ValueId result : node.results) ready_at[result] = n + 1;
-    if (collective_of(node) == nullptr) continue;
+    // An offload writes to the host's memory only after the last that reads it.
+    if (node.is(ops::kOffload))
+      places[n] = std::max(ready_at[node.operands[0]], node.operands.size() > 1 ? read_until[node.operands[1]] : 0);
+    if (node.is(ops::kReload)) read_until[node.operands[0]] = n + 1;
+    if (collective_of(node) == nullptr && !node.is(ops::kReload)) continue;
     // The stage that gives must not go on to other work first.
     const int wanted =
         changes_stage(program, node) ? 0 : std::min(n, times.node_at(times.before[n] - times.window[n]));
@@ -138,28 +117,63 @@ std::vector<std::vector<ValueId>> last_uses(const Graph& program) {
 // late one is as late as leaves the parameters unwritten.
 //
 // Processes wait for each other there. If their schedules differ, none may have a collective yet to start.
-std::pair<int, int> commit_points(const Graph& program, const Target& target, int last_common_start) {
+std::pair<int, int> commit_points(const Graph& program, int last_common_start) {
   const std::vector<Node>& nodes = program.nodes;
   const int early = std::max(
       last_common_start + 1,
       static_cast<int>(nodes.rend() - std::ranges::find_if(nodes.rbegin(), nodes.rend(), &Node::may_fail)));
   const int late =
       std::max(early, static_cast<int>(std::ranges::find_if(nodes, &Node::updates_parameter) - nodes.begin()));
-  // Processes may differ in what they have run before. Queued kernels should cover the wait for a check's verdict.
-  const bool always_late =
-      target.cluster.devices > target.cluster.devices_per_host || target.platform().is_asynchronous;
-  return {always_late ? late : early, late};
+  return {early, late};
 }
 
 }  // namespace
 
-Schedule schedule(Graph program, const Target& target) {
-  const std::vector<ValueId> common = common_collectives(program);
-  delay_reductions(program, Times(program, target));
+void delay_reductions(Graph& program, const Target& target) {
+  if (std::ranges::none_of(program.nodes, collective_of)) return;
   const Times times(program, target);
+  const std::vector<std::vector<int>> users = users_of(program);
+  const auto count = static_cast<int>(program.nodes.size());
+  // By value: the node before which it is made at the latest, if it moves.
+  std::vector<int> limit(program.values.size(), -1);
+  for (int n = 0; n < count; ++n) {
+    const Node& node = program.nodes[n];
+    if (node.is(ops::kReshard) && !program.values[node.operands[0]].sharding.partial.empty()) {
+      limit[node.results[0]] = times.node_at(times.before[n + 1] + times.window[n]) + 1;
+    } else if (node.is(ops::kPermute) || node.is(ops::kReshape)) {
+      limit[node.results[0]] = limit[node.operands[0]];
+    }
+  }
+  Shape place = iota(count);
+  for (int n = count - 1; n >= 0; --n) {
+    const std::vector<ValueId>& results = program.nodes[n].results;
+    if (results.empty() || limit[results[0]] < 0) continue;
+    place[n] = std::max(n, limit[results[0]]);
+    for (const int user : users[results[0]]) place[n] = std::min(place[n], place[user]);
+  }
+  Shape order = iota(count);
+  std::ranges::stable_sort(order, {}, [&](int64_t n) { return place[n]; });
+  reorder(program, order);
+}
+
+int last_commit_point(const Graph& program) {
+  const auto last_common =
+      std::ranges::find_if(program.nodes.rbegin(), program.nodes.rend(),
+                           [&](const Node& node) { return is_common_collective(program, node); });
+  return commit_points(program, static_cast<int>(program.nodes.rend() - last_common) - 1).second;
+}
+
+Schedule schedule(Graph program, const Target& target, Overlap overlap) {
+  const std::vector<ValueId> common = common_collectives(program);
+  Times times(program, target);
+  if (overlap == Overlap::none) std::ranges::fill(times.window, 0);
   const Starts starts = place_starts(program, times, common);
   const std::vector<std::vector<ValueId>> freed = last_uses(program);
-  const auto [early, late] = commit_points(program, target, starts.last_common);
+  const auto [earliest, late] = commit_points(program, starts.last_common);
+  // Processes may differ in what they have run before. Queued kernels should cover the wait for a check's verdict.
+  const bool always_late =
+      target.cluster.devices > target.cluster.devices_per_host || target.platform().is_asynchronous;
+  const int early = always_late ? late : earliest;
   const auto count = static_cast<int>(program.nodes.size());
 
   std::vector<Instruction> order;
@@ -172,7 +186,7 @@ Schedule schedule(Graph program, const Target& target) {
       order.push_back({start, later});
       // Delay a send so that it can share a bucket, but keep a third of the gap for overlap.
       const int deadline = std::clamp(times.node_at((times.before[n] + 2 * times.before[later]) / 3), n, later);
-      if (target.bucket_bytes > 0)
+      if (target.bucket_bytes > 0 && !is_transfer(program.nodes[later]))
         send_by = std::min(send_by, changes_stage(program, program.nodes[later]) ? n : deadline);
     }
     if (n == send_by) {
@@ -180,7 +194,10 @@ Schedule schedule(Graph program, const Target& target) {
       send_by = count;
     }
     const Node& node = program.nodes[n];
-    order.push_back({collective_of(node) != nullptr ? done : node.is(ops::kCheck) ? check : compute, n});
+    order.push_back({collective_of(node) != nullptr || is_transfer(node) ? done
+                     : node.is(ops::kCheck)                              ? check
+                                                                         : compute,
+                     n});
     for (const ValueId id : freed[n]) order.push_back({free, id});
   }
   return {std::move(program), std::move(order)};

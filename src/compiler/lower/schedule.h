@@ -5,11 +5,19 @@
 
 namespace plait {
 
-// Decides the order, the overlap, the lifetimes and the commit point of a partitioned program.
+// Each collective gets a window of a few times its own duration, by the cost model. A reduction's source is only
+// just made, so this moves the reduction, and the views of its result, down by that much.
+void delay_reductions(Graph& program, const Target& target);
+
+enum class Overlap : uint8_t { usual, none };
+
+// Decides the overlap, the lifetimes and the commit point of a partitioned program, whose nodes keep their order.
 //
-// Each collective gets a window of a few times its own duration, by the cost model. It starts that long before its
-// result is needed, and a reduction, whose source is only just made, is done that much later. Transfers count
-// toward each other's windows, which bounds the memory in flight.
-Schedule schedule(Graph program, const Target& target);
+// A collective or a reload starts one window before its result is needed, and an offload as soon as it can.
+// Transfers count toward each other's windows, which bounds the memory in flight.
+Schedule schedule(Graph program, const Target& target, Overlap overlap = Overlap::usual);
+
+// The node before which a first run commits.
+int last_commit_point(const Graph& program);
 
 }  // namespace plait

@@ -1,6 +1,9 @@
 #include "compiler/lower/shared_work.h"
 
+#include <algorithm>
+
 #include "compiler/spmd/reshard.h"
+#include "ir/ops.h"
 
 namespace plait {
 namespace {
@@ -11,7 +14,6 @@ constexpr int64_t kMinWork = int64_t{1} << 23;
 
 // The rows of the product, split further over the devices that would repeat it. Nothing if that does not pay.
 std::optional<Tiling> shared_rows(const Graph& program, const Node& node, const Axes& local) {
-  if (!node.is("aten::mm")) return std::nullopt;
   const Value& left = program.values[node.operands[0]];
   const Value& result = program.values[node.results[0]];
   const Axes replicas = without(local, result.sharding.axes());
@@ -22,16 +24,23 @@ std::optional<Tiling> shared_rows(const Graph& program, const Node& node, const 
   Tiling rows = result.sharding.dims[0];
   if (rows.empty()) rows.push_back({result.type.shape[0], {}});
   rows.back().axes = rows.back().axes + replicas;
+  // Tiles in time must all have the same rows.
+  if (std::ranges::any_of(rows.back().axes, &Axis::is_time) && rows.back().size % tile_count(rows.back().axes) != 0)
+    return std::nullopt;
   rows = canonical(rows);
   return refines(rows, result.sharding.dims[0], result.type.shape[0]) ? std::optional(rows) : std::nullopt;
 }
 
 }  // namespace
 
-Graph share_replicated_matmuls(Graph program, const Axes& local) {
+Graph share_replicated_matmuls(Graph program, const Axes& local, Matmuls which) {
+  if (local.empty()) return program;
   std::vector<Node> nodes;
+  std::vector<bool> is_wanted(program.values.size(), which == Matmuls::all);
   for (Node& node : program.nodes) {
-    const std::optional<Tiling> rows = shared_rows(program, node, local);
+    if (node.is(ops::kPermute)) is_wanted[node.results[0]] = true;
+    const std::optional<Tiling> rows =
+        node.is("aten::mm") && is_wanted[node.operands[0]] ? shared_rows(program, node, local) : std::nullopt;
     if (!rows) {
       nodes.push_back(std::move(node));
       continue;

@@ -78,7 +78,16 @@ std::vector<Expr> nll_sum_then_divide(const Op& op, Builder& builder) {
   const Builder::Arguments changes{
       {"reduction", kSum}, {"self", builder.wide("self")}, {"weight", builder.wide("weight")}};
   const std::vector<Expr> sums = builder.call_again(functional_name(op), changes, {total, total});
-  return {sums[0] / sums[1], sums[1]};
+  // Backward needs the count. One that comes from the targets alone lets it begin before the last row is scored.
+  const Expr target = builder.operand("target").to(DType::int64);
+  const Builder::Arguments comparison{{"self", target}, {"other", op.integer("ignore_index")}};
+  const Expr count = op.tensor("weight") || target.shape().empty()
+                         ? sums[1]
+                         : builder.call("aten::ne.Scalar", comparison, {{target.shape(), DType::boolean}}, true)[0]
+                               .to(total.dtype)
+                               .sum(iota(target.shape().size()))
+                               .reshape({});
+  return {sums[0] / count, count};
 }
 
 std::optional<Rule> nll_loss_backward(const Op& op) {

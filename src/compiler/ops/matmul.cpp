@@ -114,7 +114,7 @@ void add_matmul(OpTable& table) {
 
   table.set({"mm", "bmm", "_grouped_mm"}, &OpInfo::widens_itself, true);
   table.set({"mm", "bmm", "mv"}, &OpInfo::flops, flops_with_left(0));
-  table.set({"addmm", "baddbmm", "addmv"}, &OpInfo::flops, flops_with_left(1));
+  table.set({"addmm", "baddbmm", "addmv", ops::kAddMatmul}, &OpInfo::flops, flops_with_left(1));
   table.set({ops::kMmBulk}, &OpInfo::flops,
             [](const Op& op) { return flops_with_left(op.tensor("mat1").index)(op); });
   table.set({"_grouped_mm"}, &OpInfo::flops, grouped_flops);

@@ -81,6 +81,7 @@ bool Op::flag(std::string_view name) const {
 }
 
 int64_t Op::integer(std::string_view name, int64_t otherwise) const {
+  if (const auto* local = std::get_if<LocalSizes>(&attribute(name))) return local->sizes[0];
   const auto* value = std::get_if<int64_t>(&attribute(name));
   return value != nullptr ? *value : otherwise;
 }

@@ -77,6 +77,8 @@ struct OpInfo {
   bool is_lookup = false;
   // Its result depends on no operand's elements.
   bool reads_only_types = false;
+  // For such an op, its one value, unless that is an argument.
+  std::optional<int64_t> fills_with;
   // Its kernels can give float32 results from 16-bit operands.
   bool widens_itself = false;
   // Whether this use changes only a small part of its first operand.

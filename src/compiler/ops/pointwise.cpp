@@ -91,6 +91,8 @@ void add_pointwise(OpTable& table) {
   table.add(untagged, pointwise);
   table.set({"full_like", "masked_fill", "floor_divide"}, &OpInfo::lifted, {"fill_value", "value", "other"});
   table.set({"zeros_like", "ones_like", "full_like"}, &OpInfo::reads_only_types, true);
+  table.set({"zeros_like"}, &OpInfo::fills_with, 0);
+  table.set({"ones_like"}, &OpInfo::fills_with, 1);
   table.set({"native_dropout_backward"}, &OpInfo::lifted, {"scale"});
   table.set({"_assert_async"}, &OpInfo::index_bounds, must_be_true);
 

@@ -25,13 +25,11 @@ void merge_views(Graph& graph) {
   for (ValueId& output : graph.outputs) output = replacement[output];
 }
 
-}  // namespace
-
-void drop_dead_nodes(Graph& graph) {
+void drop_dead_nodes(Graph& graph, bool keeps_common) {
   std::vector<bool> read = output_flags(graph);
   // An op with no result is there for its effect, such as an assertion.
   const auto dead = [&](const Node& node) {
-    return !node.results.empty() &&
+    return !node.results.empty() && !(keeps_common && is_common_collective(graph, node)) &&
            std::ranges::none_of(node.results, [&](ValueId id) { return static_cast<bool>(read[id]); });
   };
   for (const Node& node : std::views::reverse(graph.nodes)) {
@@ -40,6 +38,11 @@ void drop_dead_nodes(Graph& graph) {
   }
   std::erase_if(graph.nodes, dead);
 }
+
+}  // namespace
+
+void drop_dead_nodes(Graph& graph) { drop_dead_nodes(graph, /*keeps_common=*/false); }
+void drop_unread_nodes(Graph& program) { drop_dead_nodes(program, /*keeps_common=*/true); }
 
 Graph simplify(Graph graph) {
   merge_views(graph);

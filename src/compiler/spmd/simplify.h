@@ -8,5 +8,7 @@ namespace plait {
 // merged: activation checkpointing repeats them on purpose.
 Graph simplify(Graph graph);
 void drop_dead_nodes(Graph& graph);
+// The same after the processes' common collectives are settled. Those stay, since other processes take part.
+void drop_unread_nodes(Graph& program);
 
 }  // namespace plait

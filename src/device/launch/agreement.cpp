@@ -10,9 +10,6 @@
 namespace plait {
 namespace {
 
-constexpr Tag kAgreement{Channel::agreement};
-constexpr const char* kActivity = "waiting to start a step. Every process must run the same steps";
-
 std::string lines_by_rank(const std::vector<std::string>& texts) {
   std::string lines;
   for (auto text = texts.begin(); text != texts.end(); ++text) {
@@ -101,11 +98,15 @@ void Agreement::forget_unheld(const std::vector<Key>& summaries) {
   std::erase_if(kept_, [&](const Kept& /*kept*/) { return !any_has_bit(summaries, bit++); });
 }
 
-void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t settings) {
+void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t settings,
+                      MemoryLimits& limits) {
   const auto compare = [&] {
     uint64_t data = 0;
     for (const Entry* entry : flush->running()) data = mix(data, entry->fingerprint);
-    return share(summary(*flush, {hash_of(flush->key()), data, settings}, flush->donated().size()));
+    return share(summary(*flush,
+                         {hash_of(flush->key()), data, settings, static_cast<uint64_t>(limits.device),
+                          static_cast<uint64_t>(limits.host), static_cast<uint64_t>(limits.idle)},
+                         flush->donated().size()));
   };
   std::vector<Key> summaries = compare();
   if (!all_agree(summaries, kOps)) {
@@ -117,6 +118,10 @@ void Agreement::agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* t
   TORCH_CHECK_WITH(DistError, same_ops && all_agree(summaries, kData), explain_difference(*flush, same_ops));
   check_replicas(*flush);
 
+  for (const Key& theirs : summaries) {
+    limits = {std::min(limits.device, theirs[kDeviceLimit]), std::min(limits.host, theirs[kHostLimit]),
+              std::max(limits.idle, theirs[kIdle])};
+  }
   for (size_t i = 0; i < flush->donated().size(); ++i) {
     if (any_has_bit(summaries, kept_.size() + i)) flush->withhold(i);
   }
@@ -243,7 +248,7 @@ void Agreement::serve() {
     const BufferPtr buffer = known == buffers_.end() ? nullptr : known->second.lock();
     lock.unlock();
     if (buffer) runtime_.wait_for(buffer->execution);
-    const at::Tensor shard = buffer ? buffer->shards[device] : at::Tensor();
+    const at::Tensor shard = buffer ? buffer->shard(device) : at::Tensor();
     const Tag reply{Channel::fetched, {number, device}};
     peers_.post(peer, reply, text_tensor(shard.defined() ? "here" : "gone"));
     if (shard.defined()) peers_.post(peer, reply, shard.cpu());

@@ -23,11 +23,14 @@ class Agreement {
 
   // Every process calls this with its own flush, which may come back with more outputs. Throws in all of them if
   // they differ, naming the ranks and the line.
-  // Afterwards they also count the same inputs as donated, so that with equal `settings` all compile one program.
-  void agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t settings);
+  // Afterwards they also count the same inputs as donated, and have the tightest of their `limits`, so that with
+  // equal `settings` all compile one program.
+  void agree(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target, uint64_t settings,
+             MemoryLimits& limits);
   // The same for processes that each have data of their own. They must agree only on their programs' common parts.
+  // If one has no room for its program, all refuse theirs.
   Program agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target,
-                               ProgramCache& programs);
+                               ProgramCache& programs, const MemoryLimits& limits);
   // For those, before a collective of the user's. Throws in all of them if one is about to run a step instead.
   void meet_at_collective(const std::string& op, Location line);
   // After an agreement, takes back the donation of the inputs that another process still holds.
@@ -45,7 +48,10 @@ class Agreement {
   };
 
   // A summary is these, and then bits that say whether the process still needs each kept value and each input.
-  enum Field : uint8_t { kOps, kData, kSettings, kBits };
+  enum Field : uint8_t { kOps, kData, kSettings, kDeviceLimit, kHostLimit, kIdle, kRefuses, kBits };
+
+  static constexpr Tag kAgreement{Channel::agreement};
+  static constexpr const char* kActivity = "waiting to start a step. Every process must run the same steps";
 
   static bool all_agree(const std::vector<Key>& summaries, Field field);
   static bool any_has_bit(const std::vector<Key>& summaries, size_t bit);

@@ -38,12 +38,15 @@ bool any_at_collective(const std::vector<Key>& summaries) {
 }  // namespace
 
 Program Agreement::agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& trace, const Lazy* target,
-                                        ProgramCache& programs) {
+                                        ProgramCache& programs, const MemoryLimits& limits) {
   Program program;
   const auto compare = [&] {
-    program = programs.get(*flush, /*by_all=*/true);
+    program = programs.get(*flush, /*by_all=*/true, limits);
     const uint64_t data = hash_of(fingerprints_of(*flush, *program.witnesses));
-    return share(summary(*flush, {program.executable->common_part, data, programs.settings()}, 0));
+    return share(summary(
+        *flush,
+        {program.executable->common_part, data, programs.settings(), 0, 0, 0, program.refusal.empty() ? 0U : 1U},
+        0));
   };
   std::vector<Key> summaries = compare();
   if (any_at_collective(summaries)) {
@@ -84,6 +87,10 @@ Program Agreement::agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& tr
   }
   check_replicas(*flush);
   forget_unheld(summaries);
+  const auto refuses = std::ranges::find_if(summaries, [](const Key& theirs) { return theirs[kRefuses] != 0; });
+  if (const auto rank = refuses - summaries.begin(); refuses != summaries.end())
+    program.refusal =
+        concat(peers_.share(kAgreement, program.refusal, kActivity)[rank], "\nThat is on rank ", rank, ".");
   return program;
 }
 

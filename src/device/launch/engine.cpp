@@ -146,17 +146,20 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
   std::unique_ptr<Execution> execution;
   try {
     Program program;
+    MemoryLimits limits = residents_.limits_for(*flush);
     if (shared && separates_) {
-      program = agreement_->agree_on_common_part(flush, trace_, target, programs_);
+      program = agreement_->agree_on_common_part(flush, trace_, target, programs_, limits);
       shared = program.executable->common_part != 0;  // otherwise another process may have nothing to run
     } else if (shared) {
-      agreement_->agree(flush, trace_, target, programs_.settings());
+      agreement_->agree(flush, trace_, target, programs_.settings(), limits);
     }
     if (flush->empty()) return;
     if (dry_run_) dry_run_->add(*flush, programs_.graph_of(*flush, by_all), /*runs=*/true);
     std::vector<Input> inputs = flush->inputs();
     if (extent == Flush::Extent::shared) agreement_->restrict_donation(inputs);
-    if (!program.executable) program = programs_.get(*flush, by_all);
+    if (!program.executable) program = programs_.get(*flush, by_all, limits);
+    TORCH_CHECK_WITH(OutOfMemoryError, program.refusal.empty(), program.refusal);
+    residents_.arrange_for(*flush, program.executable->program, program.offloads_idle);
     execution = runtime_.prepare(program.executable, std::move(inputs), flush->scalars(), shared);
   } catch (const c10::OutOfMemoryError&) {
     // As if the step's first op had run out, so that an optimizer's new state is still good for a smaller batch.
@@ -179,6 +182,7 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
   for (const Entry* entry : flush->running()) execution->locations.push_back(entry->location);
   // What one process runs alone must not change how the others' programs see an upload.
   flush->hand_over(execution->outputs(), /*uploads=*/by_all);
+  for (const LazyPtr& output : flush->outputs()) residents_.add(output);
   // A worker lets go of the flush as soon as it has committed.
   const std::vector<LazyPtr> touched = shared ? flush->inputs_and_outputs() : std::vector<LazyPtr>{};
   execution->undo = std::move(flush);
@@ -211,6 +215,16 @@ void Engine::choose_shardings(AutoSharding options) {
   const std::scoped_lock lock(mutex_);
   programs_.choose_shardings(std::move(options));
   chooses_shardings_ = true;
+}
+
+void Engine::limit_memory(int64_t device_bytes, int64_t host_bytes) {
+  const std::scoped_lock lock(mutex_);
+  residents_.limit(device_bytes, host_bytes);
+}
+
+void Engine::count_resident(const LazyPtr& value) {
+  const std::scoped_lock lock(mutex_);
+  residents_.add(value);
 }
 
 void Engine::round_partials(bool rounds) {

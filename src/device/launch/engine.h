@@ -52,6 +52,10 @@ class Engine {
   // From now on, the runs go into `profile`, which may be null. Waits for those before, and gives their profile.
   std::shared_ptr<Profile> exchange_profile(std::shared_ptr<Profile> profile);
   void choose_shardings(AutoSharding options);
+  // For a device, and for what it offloads.
+  void limit_memory(int64_t device_bytes, int64_t host_bytes);
+  // For a value whose buffer no launch has made.
+  void count_resident(const LazyPtr& value);
   // See `Graph::rounds_partials`.
   void round_partials(bool rounds);
   // See compiler/spmd/separate.h.
@@ -124,6 +128,7 @@ class Engine {
   Runtime runtime_;
   Agreement* agreement_ = nullptr;
   ProgramCache programs_;
+  Residents residents_{runtime_};
   SignatureCache signatures_;
   ViewPlanner views_{signatures_};
   Trace trace_;

@@ -39,6 +39,8 @@ class Flush final : public Execution::Undo {
   std::vector<LazyPtr> inputs_and_outputs() const;
   bool outlives(const Lazy& value) const { return value.holders > 0 || (value.stamp == stamp_ && value.kept); }
 
+  bool reads(const Lazy& value) const { return value.stamp == stamp_ && value.id >= 0; }
+
   // By input: whether nothing needs it afterwards.
   const std::vector<bool>& donated() const { return donated_; }
   // Another process still needs that input.

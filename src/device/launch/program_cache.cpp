@@ -11,6 +11,7 @@ namespace {
 
 // An eighth of the cache, so that the few programs of one loop all fit, however large they are.
 constexpr size_t kMaxProgramCost = 75'000;
+constexpr int64_t kIdleSteps = 128;
 constexpr int kVersionsBeforeWarning = 12;
 constexpr size_t kMaxWatchedSteps = 32;
 
@@ -37,7 +38,7 @@ std::string first_difference(const Graph& before, const Graph& now) {
 
 }  // namespace
 
-Program ProgramCache::get(const Flush& flush, bool by_all) {
+Program ProgramCache::get(const Flush& flush, bool by_all, const MemoryLimits& limits) {
   // One process alone must not be given a program that was split for all. What is donated decides what fits.
   Key extended;
   if (automatic_) {
@@ -45,16 +46,36 @@ Program ProgramCache::get(const Flush& flush, bool by_all) {
     append_list(extended, flush.donated());
   }
   const Key& key = automatic_ ? extended : flush.key();
-  if (const auto* known = programs_.find(key)) return *known;
+  // The idle tensors count in steps, so that a few more or fewer compile nothing.
+  const int64_t step = std::max<int64_t>(limits.device / kIdleSteps, 1);
+  const int64_t idle = (limits.idle / step + 1) * step;
+  if (const auto* known = programs_.find(key)) {
+    Compiled& free = **known;
+    if (free.donated != flush.donated()) {
+      free.donated = flush.donated();
+      free.bytes = bytes_needed(free.program.executable->program, free.order, free.donated, topology_.target());
+    }
+    if (free.bytes <= limits.device - idle) return free.program;
+  }
+  const int64_t host = limits.host / step * step;
+  Key capped = key;
+  append_list(capped, flush.donated());
+  capped.insert(capped.end(), {limits.device, idle, host, -3});
+  if (const auto* known = programs_.find(capped)) return (*known)->program;
+
   Graph recorded = flush.graph();
   if (!warned_ && !recorded.nodes.empty()) watch_for_recompiling(recorded);
   auto [graph, witnesses] = prepare(std::move(recorded), flush, by_all);
-  auto executable =
-      std::make_shared<const Executable>(compile(std::move(graph), topology_.target()), topology_, backend_);
+  MemoryPlan plan =
+      lower(distribute(std::move(graph)), topology_.target(), {limits.device, host, idle}, flush.donated());
+  const auto compiled = std::make_shared<Compiled>();
+  if (!plan.is_capped) *compiled = {{}, plan.schedule.order, flush.donated(), plan.bytes};
+  compiled->program = {std::make_shared<const Executable>(std::move(plan.schedule), topology_, backend_),
+                       std::make_shared<std::vector<Witness>>(std::move(witnesses)), plan.offloads_idle,
+                       std::move(plan.refusal)};
   ++compiles;
-  const size_t cost = (executable->nodes.size() + 4) * (topology_.local_count + 1);
-  return programs_.insert(key, {executable, std::make_shared<std::vector<Witness>>(std::move(witnesses))},
-                          std::min(cost, kMaxProgramCost));
+  const size_t cost = (compiled->program.executable->nodes.size() + 4) * (topology_.local_count + 1);
+  return programs_.insert(plan.is_capped ? capped : key, compiled, std::min(cost, kMaxProgramCost))->program;
 }
 
 Graph ProgramCache::graph_of(const Flush& flush, bool by_all) const {
@@ -65,11 +86,7 @@ Separated ProgramCache::prepare(Graph graph, const Flush& flush, bool by_all) co
   graph.rounds_partials = rounds_partials_;
   if (separates_) return plait::separate_processes(std::move(graph), topology_.process_axes());
   if (!automatic_ || !by_all) return {std::move(graph)};
-  try {
-    return {plait::choose_shardings(graph, flush.donated(), *automatic_)};
-  } catch (const std::invalid_argument& nothing_fits) {
-    C10_THROW_ERROR(OutOfMemoryError, nothing_fits.what());
-  }
+  return {plait::choose_shardings(graph, flush.donated(), *automatic_)};
 }
 
 void ProgramCache::choose_shardings(AutoSharding options) {

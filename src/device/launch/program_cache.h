@@ -5,7 +5,7 @@
 
 #include "compiler/autoshard/choose.h"
 #include "compiler/spmd/separate.h"
-#include "device/launch/flush.h"
+#include "device/launch/residents.h"
 
 namespace plait {
 
@@ -13,6 +13,10 @@ struct Program {
   std::shared_ptr<const Executable> executable;
   // Only if each process has data of its own.
   std::shared_ptr<const std::vector<Witness>> witnesses;
+  // It fits only if the tensors that it does not read go to the host.
+  bool offloads_idle = false;
+  // Why it must not run, if it does not fit.
+  std::string refusal{};
 };
 
 class ProgramCache {
@@ -20,7 +24,8 @@ class ProgramCache {
   ProgramCache(const Topology& topology, const Backend& backend) : topology_(topology), backend_(backend) {}
 
   // `by_all` if every process is to run the flush. Only then can shardings be chosen for it.
-  Program get(const Flush& flush, bool by_all);
+  // The program depends only on the flush, the limits and the settings, and not on what the cache holds.
+  Program get(const Flush& flush, bool by_all, const MemoryLimits& limits);
   // The flush's graph, with any shardings that are chosen automatically.
   Graph graph_of(const Flush& flush, bool by_all = true) const;
   void choose_shardings(AutoSharding options);
@@ -40,6 +45,14 @@ class ProgramCache {
     Graph last;
   };
 
+  struct Compiled {
+    Program program;
+    // If no cap shaped it: its order, and the memory that it needs when those inputs are donated.
+    std::vector<Instruction> order{};
+    std::vector<bool> donated{};
+    int64_t bytes = 0;
+  };
+
   Separated prepare(Graph graph, const Flush& flush, bool by_all) const;
   void watch_for_recompiling(const Graph& graph);
 
@@ -50,7 +63,7 @@ class ProgramCache {
   bool separates_ = false;
   // The cost of a program is its nodes, for every device and once more: some hundred megabytes in all.
   static constexpr size_t kCapacity = 600'000;
-  Cache<Program> programs_{kCapacity};
+  Cache<std::shared_ptr<Compiled>> programs_{kCapacity};
   std::map<Step, Versions> steps_;
   bool warned_ = false;
 };

@@ -9,11 +9,11 @@ namespace {
 
 std::vector<Piece> pieces_for(const Graph& program, const Node& node, int64_t device) {
   const Collective& collective = *collective_of(node);
-  const Value& source = program.values[node.operands[0]];
+  const Value source = tile_alone(program.values[node.operands[0]], node.tile);
   const Shape& shape = source.type.shape;
-  if (node.is(ops::kReshard)) {
-    return reshard_pieces(shape, source.sharding, program.values[node.results[0]].sharding, device);
-  }
+  if (node.is(ops::kReshard))
+    return reshard_pieces(shape, source.sharding, tile_alone(program.values[node.results[0]], node.tile).sharding,
+                          device);
   for (const Shape& group : collective.groups) {
     if (std::ranges::count(group, device) > 0)
       return GroupExchange{collective.split_dim, collective.concat_dim}.pieces(shape, group, device);

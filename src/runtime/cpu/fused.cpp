@@ -27,7 +27,7 @@ struct Plan {
   struct Place {
     Loop loop = nullptr;
     // For a load or a store that is not used as it lies.
-    Transfer transfer = nullptr;
+    Copier transfer = nullptr;
     // In floats from the start of the scratch space. Otherwise the values are a number, or lie in the tensor of the
     // op `tensor`.
     int64_t scratch = -1;

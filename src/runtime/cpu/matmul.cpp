@@ -6,6 +6,7 @@
 
 #include <future>
 
+#include "ir/ops.h"
 #include "runtime/cpu/backend.h"
 #include "runtime/cpu/vector/matrices.h"
 #include "runtime/threads.h"
@@ -41,6 +42,34 @@ void own_matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& resu
     };
     matrix_kernels()->multiply(matrix(a), matrix(b), matrix(result), adds, this_threads_scratch);
   }
+}
+
+// Of 16-bit matrices, in float32. A part of the depth at a time, so that no operand is copied whole.
+void multiply_in_parts(const at::Tensor& a, const at::Tensor& b, const at::Tensor& result, bool adds) {
+  const int64_t depth = a.size(-1);
+  // Each part passes over the result, so there are fewer where that is large beside the operands.
+  const int64_t parts =
+      std::clamp<int64_t>(2 * (a.numel() + b.numel()) / std::max<int64_t>(result.numel(), 1), 1, 16);
+  const int64_t step = std::max<int64_t>(64, ceil_div(depth, parts));
+  for (int64_t start = 0; start == 0 || start < depth; start += step) {
+    const at::Tensor left = a.slice(-1, start, start + step).to(at::kFloat);
+    const at::Tensor right = b.slice(-2, start, start + step).to(at::kFloat);
+    const int beta = adds || start > 0 ? 1 : 0;
+    if (suits_own_matmul(left, right)) {
+      own_matmul(left, right, result, beta == 1);
+    } else {
+      a.dim() == 3 ? result.baddbmm_(left, right, beta) : result.addmm_(left, right, beta);
+    }
+  }
+}
+
+void add_matmul(Frame& frame) {
+  const at::Tensor& sum = frame.results[0] = frame.operands[0];
+  const at::Tensor& a = frame.operands[1];
+  const at::Tensor& b = frame.operands[2];
+  if (a.dtype() != sum.dtype()) return multiply_in_parts(a, b, sum, /*adds=*/true);
+  const bool is_plain = sum.scalar_type() == at::kFloat && sum.is_contiguous();
+  is_plain&& suits_own_matmul(a, b) ? own_matmul(a, b, sum, /*adds=*/true) : static_cast<void>(sum.addmm_(a, b));
 }
 
 // For mm, bmm, and an addmm that scales nothing.
@@ -84,29 +113,17 @@ double matmul_rate(int threads) {
   return std::async(std::launch::async, measure).get();  // so that the caller keeps its own threads
 }
 
-// A part of the depth at a time, so that no operand is copied whole.
 at::Tensor cpu::multiply_wide(const at::Tensor& a, const at::Tensor& b) {
   Shape shape = a.sizes().vec();
   shape.back() = b.size(-1);
   const at::Tensor result = at::detail::empty_cpu(shape, at::kFloat);
-  const int64_t depth = a.size(-1);
-  // Each part passes over the result, so there are fewer where that is large beside the operands.
-  const int64_t parts =
-      std::clamp<int64_t>(2 * (a.numel() + b.numel()) / std::max<int64_t>(result.numel(), 1), 1, 16);
-  const int64_t step = std::max<int64_t>(64, ceil_div(depth, parts));
-  for (int64_t start = 0; start == 0 || start < depth; start += step) {
-    const at::Tensor left = a.slice(-1, start, start + step).to(at::kFloat);
-    const at::Tensor right = b.slice(-2, start, start + step).to(at::kFloat);
-    const int beta = start > 0 ? 1 : 0;
-    if (suits_own_matmul(left, right)) {
-      own_matmul(left, right, result, beta == 1);
-    } else {
-      a.dim() == 3 ? result.baddbmm_(left, right, beta) : result.addmm_(left, right, beta);
-    }
-  }
+  multiply_in_parts(a, b, result, /*adds=*/false);
   return result;
 }
 
-void cpu::add_matmul_kernels(KernelTable& table) { table["mm"] = table["bmm"] = table["addmm"] = matmul_kernel; }
+void cpu::add_matmul_kernels(KernelTable& table) {
+  table["mm"] = table["bmm"] = table["addmm"] = matmul_kernel;
+  table[ops::kAddMatmul] = always(add_matmul);
+}
 
 }  // namespace plait

@@ -35,10 +35,24 @@ Kernel part_of_matmul(const Graph& program, const Node& node) {
   };
 }
 
+void add_matmul(Frame& frame) {
+  const at::Tensor& sum = frame.results[0] = frame.operands[0];
+  const at::Tensor& b = frame.operands[2];
+  const int64_t rows = sum.size(0);
+  const int64_t bulk = rows / kCuda.matmul_unit * kCuda.matmul_unit;
+  for (const Range part : {Range{0, bulk}, Range{bulk, rows}}) {
+    if (part.size() == 0) continue;
+    at::Tensor out = sum.slice(0, part.start, part.stop);
+    const at::Tensor a = frame.operands[1].slice(0, part.start, part.stop);
+    out.dtype() == a.dtype() ? at::addmm_out(out, out, a, b) : at::addmm_out(out, out, a, b, out.scalar_type());
+  }
+}
+
 }  // namespace
 
 void add_matmul_kernels(KernelTable& table) {
   table[ops::kMmBulk] = table[ops::kMmRest] = part_of_matmul;
+  table[ops::kAddMatmul] = always(add_matmul);
   table["mm"] = table["bmm"] = wide_matmul;
 }
 

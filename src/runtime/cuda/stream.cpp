@@ -33,6 +33,12 @@ at::Tensor pinned(c10::IntArrayRef sizes, c10::ScalarType dtype) {
                                    c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
 }
 
+// All the memory from the tensor's first element to its last, which one plain copy moves.
+at::Tensor span_of(const at::Tensor& tensor) {
+  const size_t elements = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1);
+  return tensor.as_strided({static_cast<int64_t>(elements)}, {1});
+}
+
 }  // namespace
 
 CudaStream::CudaStream(c10::Device place)
@@ -46,6 +52,33 @@ at::Tensor CudaStream::upload_now(const at::Tensor& host) {
   at::Tensor tensor = host.to(place());
   gpus().recordDataPtrOnStream(tensor.storage().data_ptr(), kernels_);
   return tensor;
+}
+
+at::Tensor CudaStream::offload_now(const at::Tensor& tensor) {
+  const c10::StreamGuard on_copies(copies_);
+  const at::Tensor span = span_of(tensor);
+  return pinned(span.sizes(), span.scalar_type()).copy_(span).as_strided(tensor.sizes(), tensor.strides());
+}
+
+Transfer CudaStream::copy_on(std::optional<c10::Stream>& queue, const at::Tensor& target,
+                             const at::Tensor& source) {
+  if (!queue) queue = gpus().getNewStream(place());
+  mark()->block(*queue);
+  const c10::StreamGuard on_queue(*queue);
+  target.copy_(span_of(source), /*non_blocking=*/true);
+  return {target.as_strided(source.sizes(), source.strides()), mark_on(*queue)};
+}
+
+Transfer CudaStream::offload(const at::Tensor& tensor, const at::Tensor& spare) {
+  // Pinned memory is reused only once its copies are done, so a step that was queued ahead would need its own.
+  if (const Mark last = std::exchange(last_step_, nullptr)) last->synchronize();
+  const at::Tensor span = span_of(tensor);
+  const bool suits = spare.defined() && span_of(spare).numel() == span.numel();
+  return copy_on(to_host_, suits ? span_of(spare) : pinned(span.sizes(), span.scalar_type()), tensor);
+}
+
+Transfer CudaStream::reload(const at::Tensor& host) {
+  return copy_on(from_host_, empty(span_of(host).sizes(), host.scalar_type()), host);
 }
 
 void CudaStream::adopt_this_thread() {
@@ -89,8 +122,12 @@ Mark CudaStream::finish() {
   // A step that has failed leaves checks that nobody will ask about.
   verdict();
   reclaim();
-  mark_on(copies_)->block(kernels_);
-  return mark();
+  for (const std::optional<c10::Stream>& queue : {std::optional(copies_), to_host_, from_host_}) {
+    if (queue) mark_on(*queue)->block(kernels_);
+  }
+  Mark end = mark();
+  if (to_host_) last_step_ = end;
+  return end;
 }
 
 void CudaStream::check(const Node& node, c10::function_ref<void(void*)> launch_check) {

@@ -18,6 +18,7 @@ class CudaStream final : public Stream {
   explicit CudaStream(c10::Device place);
 
   at::Tensor upload_now(const at::Tensor& host) override;
+  at::Tensor offload_now(const at::Tensor& tensor) override;
   void release_finished() override;
   void adopt_this_thread() override;
   at::Tensor empty(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) override;
@@ -25,6 +26,9 @@ class CudaStream final : public Stream {
   at::Tensor upload(c10::IntArrayRef sizes, c10::ScalarType dtype,
                     c10::function_ref<void(const at::Tensor&)> fill) override;
   void check_room(int64_t bytes) override;
+  Transfer offload(const at::Tensor& tensor, const at::Tensor& spare) override;
+  Transfer reload(const at::Tensor& host) override;
+  void wait_for(const Mark& mark) override { mark->block(kernels_); }
   Mark mark() override;
   Mark finish() override;
   std::optional<BadIndex> verdict() override;
@@ -47,6 +51,7 @@ class CudaStream final : public Stream {
     Mark returned;
   };
 
+  Transfer copy_on(std::optional<c10::Stream>& queue, const at::Tensor& target, const at::Tensor& source);
   c10::Stream copy_stream_on(c10::Device gpu);
   // Until at most that many loans are open.
   void reclaim(size_t left);
@@ -54,6 +59,11 @@ class CudaStream final : public Stream {
   Gpu& gpu_;
   c10::Stream kernels_;
   c10::Stream copies_;
+  // For offloading, one each way, from the first use on.
+  std::optional<c10::Stream> to_host_;
+  std::optional<c10::Stream> from_host_;
+  // The end of the last step, if that may have offloaded.
+  Mark last_step_;
   // By GPU. PyTorch runs a copy between two GPUs on the source's current stream.
   std::map<c10::DeviceIndex, c10::Stream> reading_;
   // What the present transfer reads.

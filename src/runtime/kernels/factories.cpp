@@ -4,7 +4,9 @@
 namespace plait {
 namespace {
 
-void full(Frame& frame) { frame.results[0] = frame.new_result().fill_(frame.scalars[0].toScalar()); }
+void full(Frame& frame) {
+  frame.results[0] = frame.new_result().fill_(frame.number(frame.node.call->find("value")->value).toScalar());
+}
 
 void arange(Frame& frame) {
   const Op op(frame.program, frame.node);

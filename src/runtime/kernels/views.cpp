@@ -41,6 +41,22 @@ at::Tensor permute(Frame& frame, const Shape& dims) {
   return restrided(std::move(tensor), frame.result_shapes[0], strides, offset);
 }
 
+// The frame's tile of a shard of `whole`.
+at::Tensor tile_of(const Frame& frame, at::Tensor shard, const Value& whole, const Value& tile) {
+  for (int64_t d = 0; d < whole.type.rank(); ++d) {
+    if (tile.sharding.dims[d] == whole.sharding.dims[d]) continue;
+    const std::optional<Range> span =
+        span_within(tile.sharding.dims[d], whole.sharding.dims[d], whole.type.shape[d], frame.device);
+    shard = shard.slice(d, span.value().start, span.value().stop);
+  }
+  return shard;
+}
+
+void put_tile(Frame& frame) {
+  frame.results[0] = frame.operands.size() > 1 ? frame.operands[1] : frame.new_result();
+  tile_of(frame, frame.results[0], frame.result_value(), frame.operand_value(0)).copy_(frame.operands[0]);
+}
+
 void bitcast(Frame& frame) {
   // A copy starts at an address that suits any element size.
   const at::Tensor bytes = frame.operands[0].clone(at::MemoryFormat::Contiguous).view({-1}).view(at::kByte);
@@ -57,6 +73,9 @@ void add_view_kernels(KernelTable& table) {
   table[ops::kBitcast] = always(bitcast);
   table[ops::kToPerDevice] = table[ops::kFromPerDevice] = table[ops::kSumProcesses] =
       always([](Frame& f) { f.results[0] = f.operands[0]; });
+  table[ops::kTakeTile] =
+      always([](Frame& f) { f.results[0] = tile_of(f, f.operands[0], f.operand_value(0), f.result_value()); });
+  table[ops::kPutTile] = always(put_tile);
   table[ops::kPermute] = with_list("dims", permute);
   table[ops::kSlice] = with_list(
       "steps", [](Frame& f, const Shape& steps) { return window(f, f.operands[0], f.result_shapes[0], steps); });

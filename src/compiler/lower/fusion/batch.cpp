@@ -132,4 +132,27 @@ std::vector<Node> batch_launches(const Graph& program, std::vector<Launch> launc
   return Batcher(program, std::move(launches), batch_bytes).run();
 }
 
+Graph split_launches(const Graph& program, const std::function<bool(const Node&)>& chosen) {
+  Graph out = program.without_nodes();
+  for (const Node& node : program.nodes) {
+    if (!node.is(ops::kFused) || ops::bodies_of(*node.call).size() == 1 || !chosen(node)) {
+      out.nodes.push_back(node);
+      continue;
+    }
+    auto operand = node.operands.begin();
+    auto result = node.results.begin();
+    for (const FusionBody& body : ops::bodies_of(*node.call)) {
+      const auto operands = static_cast<int64_t>(body.operand_count());
+      const auto results = static_cast<int64_t>(body.result_count());
+      Node& one = out.nodes.emplace_back(
+          node_for(node, ops::fused({body}), {operand, operand + operands}, {result, result + results}));
+      one.updates_parameter = node.updates_parameter;
+      one.may_fail = node.may_fail;
+      operand += operands;
+      result += results;
+    }
+  }
+  return out;
+}
+
 }  // namespace plait

@@ -9,4 +9,7 @@ namespace plait {
 // weights, are one launch. A plain launch that shares with none becomes its own node again.
 std::vector<Node> batch_launches(const Graph& program, std::vector<Launch> launches, int64_t batch_bytes);
 
+// The reverse: each body of the fused nodes that are `chosen` becomes a node of its own.
+Graph split_launches(const Graph& program, const std::function<bool(const Node&)>& chosen);
+
 }  // namespace plait

@@ -63,6 +63,16 @@ Graph decompose_what_fuses(const Graph& program, const Platform& platform) {
   return out;
 }
 
+// The gradient of a loss starts as `ones_like(loss)`, which need not wait for the loss.
+void cut_false_dependencies(Graph& program) {
+  for (Node& node : program.nodes) {
+    const std::optional<int64_t>& value = op_info(op_family(node.call->op)).fills_with;
+    if (!value || program.type(node.results[0]).rank() > 0) continue;
+    node.call = std::make_shared<Call>(Call{ops::kFull, {{"value", *value}}});
+    node.operands.clear();
+  }
+}
+
 // Autocast casts an activation once for each matmul that takes it.
 void merge_casts(Graph& program) {
   const std::vector<int> kernels = kernels_before(program);
@@ -86,6 +96,7 @@ void merge_casts(Graph& program) {
 
 Graph fuse(Graph program, const Platform& platform) {
   program = decompose_what_fuses(program, platform);
+  cut_false_dependencies(program);
   merge_casts(program);
   drop_dead_nodes(program);
   std::vector<Launch> launches = group_nodes(program, platform);

@@ -20,7 +20,7 @@ struct Rows {
 // Over `columns` of the inputs. A column sum adds to the one row of `out`.
 using Loop = void (*)(Rows out, const Rows* inputs, int64_t rows, int64_t columns);
 // Between one row of values and a tensor's elements, which are `step` apart.
-using Transfer = void (*)(Rows row, void* tensor, int64_t step, int64_t columns);
+using Copier = void (*)(Rows row, void* tensor, int64_t step, int64_t columns);
 
 // See kernels/philox.h.
 struct Chance {
@@ -32,7 +32,7 @@ struct Chance {
 struct Loops {
   // For an elementwise op, a row's reduction or `column_sum`. The dtype is that of a `round`.
   Loop (*find)(ScalarOp op, bool of_integers, DType dtype);
-  Transfer (*transfer)(DType dtype, bool stores);
+  Copier (*transfer)(DType dtype, bool stores);
   // Ones and zeros for the elements `first`, `first + step` and so on.
   void (*bernoulli)(float* out, Chance chance, int64_t first, int64_t step, int64_t count);
 };

@@ -79,8 +79,8 @@ Result with_element(DType dtype, const auto& choose) {
   }
 }
 
-inline Transfer find_transfer(DType dtype, bool stores) {
-  return with_element<Transfer>(dtype, [&]<typename Element>(Element) {
+inline Copier find_transfer(DType dtype, bool stores) {
+  return with_element<Copier>(dtype, [&]<typename Element>(Element) {
     return stores ? transfer<Element, true> : transfer<Element, false>;
   });
 }

@@ -13,7 +13,7 @@ TEST(Copies, OnlyAReshapeAcrossPermutedDimensionsCopies) {
     %c: f32[6, 4] [_, _] = plait::reshape(%a)
     %d: f32[24] [_] = plait::reshape(%c)
     return %b, %d)");
-  EXPECT_EQ(copying_reshapes(program), (std::vector{false, false, true, false}));
+  EXPECT_EQ(follow_strides(program).copies, (std::vector{false, false, true, false}));
 }
 
 }  // namespace

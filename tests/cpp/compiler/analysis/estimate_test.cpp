@@ -38,7 +38,8 @@ TEST(Estimate, APipelineHasTheBubbleOfOneMicrobatchForEachFurtherStage) {
   const Schedule program = p.compiled(p.outputs);
   constexpr double kFree = 1e30;
   const Cluster cluster{4, 4, 0, /*flops=*/2 * 64 * 64 * 64, 1, kFree, kFree, kFree};
-  const Estimate estimated = estimate(program, std::vector<bool>(program.graph.inputs.size()), cluster);
+  const Estimate estimated =
+      estimate(program.graph, program.order, std::vector<bool>(program.graph.inputs.size()), cluster);
   EXPECT_NEAR(estimated.seconds, 2 * (6 + 4 - 1), 1e-9);
   EXPECT_EQ(estimated.stages[3].flops, 2 * 6 * cluster.flops);
 }

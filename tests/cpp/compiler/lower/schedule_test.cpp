@@ -6,7 +6,9 @@ namespace plait::testing {
 namespace {
 
 std::string order_of(const char* text, const Target& target) {
-  return to_string(schedule(graph_of(text), target).order);
+  Graph program = graph_of(text);
+  delay_reductions(program, target);
+  return to_string(schedule(std::move(program), target).order);
 }
 
 // Each matmul takes far longer than the gather.

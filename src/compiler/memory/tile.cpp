@@ -1,0 +1,186 @@
+#include "compiler/memory/tile.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "compiler/analysis/cost.h"
+#include "compiler/lower/fusion/batch.h"
+#include "compiler/memory/loops.h"
+#include "compiler/ops/op_info.h"
+
+namespace plait {
+namespace {
+
+constexpr int64_t kLeastVocabulary = 4096;
+constexpr int64_t kMostLossTiles = 64;
+
+Shape shard_of(const Value& value) { return local_shape(value.sharding, value.type.shape, 0); }
+bool is_bound_by_arithmetic(const Node& node) { return static_cast<bool>(op_info(op_family(node.call->op)).flops); }
+
+// A launch that several activations share would tie their loops together.
+Graph with_activations_apart(const Graph& program) {
+  const std::vector<bool> is_weight = weight_flags(program);
+  return split_launches(
+      program, [&](const Node& node) { return node.scope.phase != Phase::update && !is_weight[node.results[0]]; });
+}
+
+// How many tiles the node's result is worth, if it may be logits.
+int64_t tiles_for_logits(const Graph& program, const Node& node, const Platform& platform) {
+  if ((!node.is("aten::mm") && !node.is("aten::addmm")) || node.scope.phase == Phase::update) return 0;
+  const Value& result = program.values[node.results[0]];
+  const int64_t width = result.type.shape[1];
+  if (width < kLeastVocabulary || width <= 2 * program.type(node.operands.back()).shape[0]) return 0;
+  return std::min(
+      {shard_of(result)[0] / platform.tile_rows, local_bytes(result) / platform.tile_bytes, kMostLossTiles});
+}
+
+// The nodes that touch the logits or a tensor of their size that comes from them. None if a forward matmul is among
+// them, as in a wide layer.
+std::vector<int> nodes_of_loss(const Graph& program, const std::vector<std::vector<int>>& users, int head) {
+  const int64_t elements = product(program.type(program.nodes[head].results[0]).shape);
+  std::set<int> found{head};
+  for (const int n : found) {
+    const Node& node = program.nodes[n];
+    if (n != head && is_bound_by_arithmetic(node)) {
+      if (node.scope.phase != Phase::backward) return {};
+      continue;
+    }
+    for (const ValueId id : node.results) {
+      if (2 * product(program.type(id).shape) >= elements) found.insert(users[id].begin(), users[id].end());
+    }
+  }
+  return {found.begin(), found.end()};
+}
+
+// By node: whether it is one of `ends`, lies on a way from one to another, or makes a tensor of `elements` for one.
+std::vector<bool> between(const Graph& program, const std::vector<bool>& ends, int64_t elements) {
+  const auto any = [](const std::vector<ValueId>& ids, const std::vector<bool>& flags) {
+    return std::ranges::any_of(ids, [&](ValueId id) -> bool { return flags[id]; });
+  };
+  std::vector<bool> follows(program.values.size());
+  for (size_t n = 0; n < ends.size(); ++n) {
+    const Node& node = program.nodes[n];
+    for (const ValueId id : node.results) follows[id] = ends[n] || any(node.operands, follows);
+  }
+  std::vector<bool> leads(program.values.size());
+  std::vector<bool> is_large(program.values.size());
+  std::vector<bool> inside(ends.size());
+  for (size_t n = ends.size(); n-- > 0;) {
+    const Node& node = program.nodes[n];
+    inside[n] = ends[n] || (any(node.results, leads) && any(node.results, follows)) || any(node.results, is_large);
+    for (const ValueId id : node.operands) {
+      leads[id] = leads[id] || inside[n];
+      is_large[id] = is_large[id] || (inside[n] && !is_bound_by_arithmetic(node) &&
+                                      2 * product(program.type(id).shape) >= elements);
+    }
+  }
+  return inside;
+}
+
+// Even tiles follow a reshape into rows and positions, and uneven ones serve where the rows have no such divisor.
+Shape counts_to_try(int64_t rows, int64_t ideal) {
+  Shape counts;
+  for (int64_t count = ideal; count > 1; --count) {
+    if (rows % count == 0) counts.push_back(count);
+  }
+  if (counts.empty() || 2 * counts[0] <= ideal)
+    counts.insert(counts.begin(), ceil_div(rows, ceil_div(rows, ideal)));
+  return counts;
+}
+
+// Tiles the heads whose logits have that shard.
+std::optional<Rewritten> tile_heads(const Graph& whole, const Shape& shard, const Target& target) {
+  const Graph program = with_activations_apart(whole);
+  const std::vector<std::vector<int>> users = users_of(program);
+  std::vector<int> heads;
+  std::vector<bool> ends(program.nodes.size());
+  for (int n = 0; n < std::ssize(ends); ++n) {
+    const Node& node = program.nodes[n];
+    if (tiles_for_logits(program, node, target.platform()) < 2 ||
+        shard_of(program.values[node.results[0]]) != shard)
+      continue;
+    const std::vector<int> members = nodes_of_loss(program, users, n);
+    for (const int member : members) ends[member] = true;
+    if (!members.empty()) heads.push_back(n);
+  }
+  const Node& head = program.nodes[heads.at(0)];
+  const std::vector<bool> allowed = between(program, ends, product(program.type(head.results[0]).shape));
+  for (const int64_t count : counts_to_try(shard[0], tiles_for_logits(program, head, target.platform()))) {
+    const Loops loops(program, split_in_time(program, heads, allowed, {kInnerTime, count}, target.platform()));
+    if (2 * loops.largest_spill() >= product(shard)) continue;
+    if (std::optional<Rewritten> tiled = loops.write(target.cluster)) return tiled;
+  }
+  return std::nullopt;
+}
+
+// The forward nodes that make large activations, matmuls and the like first.
+std::vector<int> makers_of_activations(const Graph& program) {
+  const std::vector<bool> is_weight = weight_flags(program);
+  const auto bytes = [&](int n) {
+    const Node& node = program.nodes[n];
+    const bool counts = !node.results.empty() && !is_view(node) && !is_weight[node.results[0]] &&
+                        node.scope.phase == Phase::forward && program.type(node.results[0]).rank() > 1;
+    return counts ? local_bytes(program.values[node.results[0]]) : 0;
+  };
+  int64_t largest = 1;
+  for (int n = 0; n < std::ssize(program.nodes); ++n) largest = std::max(largest, bytes(n));
+  std::vector<int> makers;
+  for (int n = 0; n < std::ssize(program.nodes); ++n) {
+    if (bytes(n) * (is_bound_by_arithmetic(program.nodes[n]) ? 64 : 4) >= largest) makers.push_back(n);
+  }
+  std::ranges::stable_partition(makers, [&](int n) { return is_bound_by_arithmetic(program.nodes[n]); });
+  return makers;
+}
+
+}  // namespace
+
+std::optional<Rewritten> tile_losses(const Graph& program, const Target& target) {
+  std::vector<std::vector<int>> users;
+  std::set<Shape> shards;
+  for (int n = 0; n < std::ssize(program.nodes); ++n) {
+    const Node& node = program.nodes[n];
+    if (tiles_for_logits(program, node, target.platform()) < 2) continue;
+    if (users.empty()) users = users_of(program);
+    if (nodes_of_loss(program, users, n).size() > 1) shards.insert(shard_of(program.values[node.results[0]]));
+  }
+  std::optional<Rewritten> out;
+  for (const Shape& shard : shards) {
+    std::optional<Rewritten> tiled = tile_heads(out ? out->program : program, shard, target);
+    if (!tiled) continue;
+    if (out) tiled->savings.insert(tiled->savings.end(), out->savings.begin(), out->savings.end());
+    out = std::move(tiled);
+  }
+  return out;
+}
+
+int64_t local_batch(const Graph& program) {
+  const std::vector<bool> is_weight = weight_flags(program);
+  // The bytes of the activations, by whether a dimension for positions follows, and by their first dimension.
+  std::map<std::pair<bool, int64_t>, int64_t> votes{{{false, 1}, 0}};
+  for (const Node& node : program.nodes) {
+    if (node.results.empty() || node.scope.phase != Phase::forward || is_weight[node.results[0]]) continue;
+    const Value& value = program.values[node.results[0]];
+    if (value.type.rank() > 1) votes[{value.type.rank() > 2, shard_of(value)[0]}] += local_bytes(value);
+  }
+  return std::ranges::max_element(votes, {},
+                                  [](const auto& vote) { return vote.second * (vote.first.first ? 8 : 1); })
+      ->first.second;
+}
+
+std::optional<Rewritten> tile_step(const Graph& whole, int64_t tiles, int most_loops, const Target& target) {
+  const Graph program = with_activations_apart(whole);
+  std::vector<bool> allowed;
+  int microbatches = 1;
+  for (const Node& node : program.nodes) {
+    // A pipeline's order is its own.
+    if (!stage_of(program, node).is_everywhere()) return std::nullopt;
+    allowed.push_back(node.scope.phase != Phase::update);
+    microbatches = std::max(microbatches, node.scope.microbatch + 1);
+  }
+  const Loops loops(program, split_in_time(program, makers_of_activations(program), allowed, {kOuterTime, tiles},
+                                           target.platform()));
+  return loops.count() / microbatches > most_loops ? std::nullopt : loops.write(target.cluster);
+}
+
+}  // namespace plait
