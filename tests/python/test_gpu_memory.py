@@ -29,15 +29,14 @@ from test_memory_caps import (
 
 pytestmark = gpus.NEEDED
 
-# On a real GPU the peak also has the libraries' workspaces, which must be small beside the tensors.
-SCALE = 16 if gpus.REAL else 1
 STEPS = 4
 
 
 class Case:
     """Residual layers, trained on one batch. A cap is set before the first weight reaches the device."""
 
-    layers, width, rows = 16, 128 * SCALE, 8
+    # On a real GPU the peak also has the libraries' workspaces, which must be small beside the tensors.
+    layers, width, rows = 16, (2048 if gpus.REAL else 192), 8
     clips = False
 
     def __init__(self, devices=1):
@@ -45,14 +44,25 @@ class Case:
         self.reference = nn.ModuleList(self.layer() for _ in range(self.layers))
         self.inputs = torch.randn(self.rows, self.width)
         self.weight_bytes = sum(weight.nbytes for weight in self.reference.parameters()) // devices
+        # What kernels and libraries keep for themselves once they have run.
+        self.start(NO_CAP)
+        self.train(1)
+        self.drop(NO_CAP)
+        self.scratch_bytes = peak()
+
+    def cap(self):
+        return self.scratch_bytes + self.room()
 
     def layer(self):
         return nn.Sequential(nn.Linear(self.width, self.width), nn.Tanh(), nn.Dropout(0.1))
 
-    def start(self, cap):
+    def drop(self, cap):
         self.model = self.optimizer = None
         gc.collect()
         set_cap(cap)
+
+    def start(self, cap):
+        self.drop(cap)
         self.model = plait.parallelize(copy.deepcopy(self.reference), plait.make_mesh(fsdp=self.devices))
         self.optimizer = ADAMW(self.model.parameters())
         torch.manual_seed(1)
@@ -90,7 +100,7 @@ class OptimizerState(Case):
 
     clips = True
 
-    def cap(self):
+    def room(self):
         return int(2.75 * self.weight_bytes)
 
     def least_on_host(self):
@@ -98,7 +108,7 @@ class OptimizerState(Case):
 
 
 class Weights(Case):
-    def cap(self):
+    def room(self):
         return int(0.75 * self.weight_bytes)
 
     def least_on_host(self):
@@ -108,12 +118,12 @@ class Weights(Case):
 class Activations(Case):
     """Batch norm rules out tiles of the batch, and there is no room for every fourth layer's input."""
 
-    layers, width, rows = 48, 16 * SCALE, 1024 * SCALE * (4 if gpus.REAL else 1)
+    layers, width, rows = (48, 256, 16_384) if gpus.REAL else (48, 16, 1024)
 
     def layer(self):
         return nn.Sequential(nn.Linear(self.width, self.width), nn.BatchNorm1d(self.width), nn.Tanh())
 
-    def cap(self):
+    def room(self):
         return 4 * self.weight_bytes + 10 * self.inputs.nbytes // self.devices
 
     def least_on_host(self):

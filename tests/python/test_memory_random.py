@@ -5,15 +5,12 @@ As a script, it runs many more, and prints the seed of each failure.
 """
 
 import argparse
-import collections
-import contextlib
+import faulthandler
 import functools
 import gc
-import json
 import math
 import random
 import re
-import traceback
 import warnings
 
 import pytest
@@ -25,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import plait
 from job import Job
 from plait import _C
-from support import in_new_process, random_spec
+from support import in_new_process, random_spec, relative_error
 from test_memory_caps import ADAMW, NO_CAP, REFUSAL, assert_same_state, assert_within, peak, set_cap, state_of
 
 STEPS = 3
@@ -152,7 +149,7 @@ class Patches(nn.Sequential):
     """From images to a sequence."""
 
     def __init__(self, rng, width):
-        norm = rng.choice([nn.BatchNorm2d(8), nn.BatchNorm2d(8, momentum=None), nn.GroupNorm(2, 8)])
+        norm = rng.choice([nn.BatchNorm2d(8), nn.BatchNorm2d(8, affine=False), nn.GroupNorm(2, 8)])
         super().__init__(nn.Conv2d(3, 8, 3, padding=1), norm, nn.SiLU(), nn.Conv2d(8, width, 2, stride=2))
 
     def forward(self, images):
@@ -300,85 +297,79 @@ def run_uncapped(seed):
 
 
 def check_program(seed):
-    """Gives "refused", "saved" if it ran under a cap below its uncapped peak, or else "roomy"."""
-    expected_logs, states, uncapped = run_uncapped(seed)
-    training, logs, refused = fresh(seed), [], False
-    cap = int(uncapped * random.Random(f"cap {seed}").uniform(0.15, 1.1))
-    set_cap(cap)
-    held = peak()
-    try:
-        try:
-            for index in range(STEPS):
-                logs.append(training.step(index))
-        except torch.OutOfMemoryError as error:
-            if not re.match(REFUSAL, str(error)):
-                raise
-            refused = True
-            training.optimizer.zero_grad()
-        # What was on the device before the cap was set is no step's doing.
-        assert_within(plait.metrics()["peak_bytes"], max(cap, held) if refused else cap)
-        plait.use_spmd(memory_cap=NO_CAP)
+    """After each refusal the cap grows by a fifth and the step is tried again, so many end near their limit.
 
-        for ours, theirs in zip(logs, expected_logs[: len(logs)], strict=True):
+    Gives whether the cap at which all steps had run is below the uncapped peak."""
+    expected_logs, states, uncapped = run_uncapped(seed)
+    training, logs = fresh(seed), []
+    losses_tolerance, tolerance = (BFLOAT16_LOSSES, BFLOAT16_STATE) if training.autocast else (1e-5, 1e-5)
+    set_cap(cap := int(uncapped * random.Random(f"cap {seed}").uniform(0.2, 1.05)))
+    try:
+        held = peak()  # before the cap was set, so it is no step's doing
+        while len(logs) < STEPS:
+            draws = torch.plait.get_rng_state()
+            try:
+                logs.append(training.step(len(logs)))
+                continue
+            except torch.OutOfMemoryError as error:
+                if not re.match(REFUSAL, str(error)):
+                    raise
+            training.optimizer.zero_grad()
+            torch.plait.set_rng_state(draws)
+            assert_within(plait.metrics()["peak_bytes"], max(cap, held))
+            plait.use_spmd(memory_cap=NO_CAP)
+            assert_same_state(training.state(), states[len(logs)], tolerance if logs else 0)
+            set_cap(cap := int(1.2 * cap))
+        assert_within(peak(), cap)
+
+        plait.use_spmd(memory_cap=NO_CAP)
+        for ours, theirs in zip(logs, expected_logs, strict=True):
             for actual, expected in zip(ours, theirs, strict=True):
-                error = (actual.cpu() - expected).norm() / expected.norm()
-                assert error <= (BFLOAT16_LOSSES if training.autocast else 1e-5), (actual.cpu(), expected)
-        actual, expected = training.state(), states[len(logs)]
-        tolerance = 0 if not logs else BFLOAT16_STATE if training.autocast else 1e-5
-        assert_same_state(actual, expected, tolerance)
+                assert relative_error(actual, expected) <= losses_tolerance, (actual.cpu(), expected)
+        assert_same_state(training.state(), states[-1], tolerance)
     except Exception as error:
-        error.add_note(f"A cap of {cap} of {uncapped} bytes, after {len(logs)} steps of {training.description}")
+        error.add_note(f"Seed {seed}, capped at {cap} of {uncapped} bytes, after {len(logs)} steps")
+        error.add_note(training.description)
         raise
-    return "refused" if refused else "saved" if cap < uncapped else "roomy"
+    return cap < uncapped
 
 
 def run_programs(first_seed, count):
-    """Gives the seeds by their outcome."""
+    """Stops at the first failure. It prints each seed that passes, so that a crash too has a known seed."""
     warnings.simplefilter("ignore")
+    faulthandler.enable()
     gc.freeze()  # makes each collection quick
-    outcomes = collections.defaultdict(list)
+    below = []
     for seed in range(int(first_seed), int(first_seed) + int(count)):
-        try:
-            outcomes[check_program(seed)].append(seed)
-        except Exception:
-            where = f"{plait.global_runtime_device_count()} devices in {plait.process_count()} processes"
-            print(f"FAILED seed {seed} on {where}:\n{traceback.format_exc()}", flush=True)
-            outcomes["failed"].append(seed)
-            if plait.process_count() > 1:
-                break  # the other process may not have failed
-            with contextlib.suppress(Exception):  # the same error, from what is still pending
-                plait.sync(wait=True)
-    return dict(outcomes)
+        below.append(check_program(seed))
+        print(f"Seed {seed} passed {'below' if below[-1] else 'above'} its uncapped peak.", flush=True)
+    return below
 
 
-def report_programs(first_seed, count):
-    outcomes = run_programs(first_seed, count)
-    print(f"outcomes: {json.dumps(outcomes)}", flush=True)
-    assert "failed" not in outcomes
-
-
-def run(processes, devices, first_seed, count):
+def run_in_a_job(processes, devices, first_seed, count):
+    """Gives `check_program`'s result for each seed before the first failure, and that failure's text or None."""
     import test_memory_random as module  # as a script, this module has no name that a job could import
 
-    if processes == 1:
-        return in_new_process(devices, module.run_programs, first_seed, count)
-    with Job(module.report_programs, processes, devices // processes, first_seed, count, PLAIT_TIMEOUT="60") as job:
+    with Job(module.run_programs, processes, devices // processes, first_seed, count, PLAIT_TIMEOUT="60") as job:
         results = job.finish(seconds=200 + 5 * count)
-    outputs = "\n".join(output for _, output in results)
-    assert all(status == 0 for status, _ in results), outputs
-    outcomes = re.findall("^outcomes: (.*)", outputs, re.MULTILINE)
-    assert outcomes == outcomes[:1] * processes
-    return json.loads(outcomes[0])
+    passed = r"(?m)^Seed \d+ passed (\w+).*\n"
+    below = [word == "below" for word in min((re.findall(passed, output) for _, output in results), key=len)]
+    if all(status == 0 for status, _ in results):
+        return below, None
+    outputs = "".join(f"Exit status {status}:\n{re.sub(passed, '', output)}" for status, output in results)
+    return below, f"FAILED --processes {processes} --devices {devices} --seed {first_seed + len(below)}\n{outputs}"
 
 
-@pytest.mark.parametrize(
-    ("processes", "devices", "first_seed", "count"),
-    [(1, 1, 0, 12), (1, 2, 100, 12), (1, 4, 200, 12), (2, 4, 300, 8)],
-)
-def test_a_program_keeps_its_result_and_its_cap_or_is_refused(processes, devices, first_seed, count):
-    outcomes = run(processes, devices, first_seed, count)
-    assert "failed" not in outcomes
-    assert len(outcomes.get("saved", [])) >= count / 3, outcomes
+@pytest.mark.parametrize(("devices", "first_seed"), [(1, 0), (2, 100), (4, 200)])
+def test_a_program_keeps_its_result_and_its_cap_or_is_refused(devices, first_seed):
+    below = in_new_process(devices, run_programs, first_seed, 10)
+    assert sum(below) >= 5, below
+
+
+def test_the_same_holds_in_two_processes():
+    below, failure = run_in_a_job(2, 2, 300, 6)
+    assert failure is None, failure
+    assert sum(below) >= 3, below
 
 
 def main():
@@ -387,19 +378,23 @@ def main():
     parser.add_argument("--devices", type=int, nargs="+", default=[1, 2, 3, 4], help="in all processes together")
     parser.add_argument("--count", type=int, default=200, help="for each number of processes and of devices")
     parser.add_argument("--seed", type=int, default=0)
-    options, failed = parser.parse_args(), False
+    options, status = parser.parse_args(), 0
     for processes in options.processes:
         for devices in (each for each in options.devices if each % processes == 0):
-            try:
-                outcomes = run(processes, devices, options.seed, options.count)
-            except AssertionError as error:
-                print(error)
-                outcomes = {"failed": sorted(set(map(int, re.findall(r"FAILED seed (\d+)", str(error)))))}
-            counts = ", ".join(f"{len(seeds)} {outcome}" for outcome, seeds in sorted(outcomes.items()))
-            seeds = f" Failed seeds: {outcomes['failed']}" if "failed" in outcomes else ""
-            print(f"--processes {processes} --devices {devices}: {counts}.{seeds}", flush=True)
-            failed |= "failed" in outcomes
-    raise SystemExit(failed)
+            passed, failed = [], []
+            while (done := len(passed) + len(failed)) < options.count:
+                below, failure = run_in_a_job(processes, devices, options.seed + done, options.count - done)
+                passed += below
+                if failure:
+                    print(failure, flush=True)
+                    failed.append(options.seed + done + len(below))
+                    status = 1
+            print(
+                f"--processes {processes} --devices {devices}: {len(passed)} passed, {sum(passed)} of them below "
+                f"their uncapped peak. Failed seeds: {failed}",
+                flush=True,
+            )
+    raise SystemExit(status)
 
 
 if __name__ == "__main__":
