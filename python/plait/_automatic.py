@@ -1,10 +1,12 @@
 """Tells the engine what `use_spmd(auto=True)` is to choose for."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 import torch
 
-from plait import _C
+from plait import _C, _memory
 from plait._hardware.description import cluster_of
 from plait._hardware.machine import memory_of_a_device, typical_machine
 
@@ -13,13 +15,28 @@ _mesh: _C.Mesh | None = None
 
 
 def _default_cap() -> int:
+    """The same in every process, so that all choose alike."""
     return min(map(int, _C.share_text("agreeing on the memory cap", str(memory_of_a_device()))))
 
 
-def turn_on(memory_cap: int | None) -> None:
+def turn_on() -> None:
     global _memory_cap
-    _memory_cap = memory_cap or _memory_cap or _default_cap()
+    _memory_cap = _memory.given_cap() or _memory_cap or _default_cap()
     use_mesh(_mesh)
+
+
+@contextlib.contextmanager
+def before_choosing() -> Iterator[None]:
+    """State that no step has split yet is whole on each device, so only the device's own memory bounds it."""
+    given = _memory.given_cap()
+    if not is_on() or given is None:
+        yield
+        return
+    _memory.set_cap(max(given, memory_of_a_device()))
+    try:
+        yield
+    finally:
+        _memory.set_cap(given)
 
 
 def leave_open(t: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -77,12 +78,24 @@ def _nccl(store: Any, gpu: int, rank: int, count: int) -> Any:
     return group
 
 
+@functools.cache
+def _gpus_of_all_devices() -> list[str]:
+    """Every process calls it first as the runtime starts."""
+    return " ".join(_C.share_text("naming its GPUs", " ".join(map(_gpu_identity, _C.local_gpus())))).split()
+
+
+def devices_on_a_gpu() -> int:
+    """The most devices of the job that share one GPU."""
+    gpus = _gpus_of_all_devices() if _C.process_count() > 1 else _C.local_gpus()
+    return max(Counter(gpus).values())
+
+
 def link_gpus() -> None:
     """Gives each device a rank in NCCL, unless some share a GPU, which NCCL refuses."""
     gpus = _C.local_gpus()
     if not gpus:
         return
-    everyone = " ".join(_C.share_text("naming its GPUs", " ".join(map(_gpu_identity, gpus)))).split()
+    everyone = _gpus_of_all_devices()
     if len(set(everyone)) == len(everyone):
         ranks = range(_C.process_index() * len(gpus), len(everyone))
         # Each waits for the others, and a store that is waiting can do nothing else.

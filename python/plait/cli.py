@@ -32,8 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser(
         "plan",
         help="rank the meshes for a training run, without the cluster",
-        usage="plait plan CONFIG.toml --devices N [--hardware NAME] [--configured] [--json] [--html FILE] "
-        "[--section.key VALUE ...]",
+        usage="plait plan CONFIG.toml --devices N [--hardware NAME] [--configured | --all] [--json] "
+        "[--html FILE] [--section.key VALUE ...]",
         description="Compiles the trainer's step for each mesh, and ranks those that fit by estimated time. It "
         "needs no data and no weights. An option such as --train.batch_size 64 overrides the file.",
         allow_abbrev=False,
@@ -44,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--hardware", metavar="NAME", help=f"{', '.join(PRESETS)}, or a TOML file; by default, this machine"
     )
-    plan.add_argument("--configured", action="store_true", help="only the file's [mesh], with the whole model")
+    meshes = plan.add_mutually_exclusive_group()
+    meshes.add_argument("--configured", action="store_true", help="only the file's [mesh], with its full report")
+    meshes.add_argument("--all", action="store_true", help="compile every mesh, which may take hours")
     plan.add_argument("--json", action="store_true", help="print a list of the meshes that fit, best first")
     plan.add_argument("--html", type=Path, metavar="FILE", help="write the page that explains the best mesh")
     return parser
@@ -57,6 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from plait.trainer.config import InputError, load_config
         from plait.trainer.loop import train_model
+        from plait.trainer.model_size import memory_advice
         from plait.trainer.planner.ranking import Options, plan
         from plait.trainer.report import printable
     except ModuleNotFoundError as error:
@@ -65,12 +68,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         config = load_config(options.config, overrides)
         if options.command == "train":
             return 0 if train_model(config) else 128 + signal.SIGTERM
-        chosen = Options(options.devices, options.hardware, options.configured, options.json, options.html)
+        chosen = Options(
+            options.devices, options.hardware, options.configured, options.all, options.json, options.html
+        )
         return 0 if plan(config, chosen) else 1
     except (InputError, CheckpointError, OSError) as error:
         print(printable(f"{command}: {error}"), file=sys.stderr)
         return 2
-    except (torch.OutOfMemoryError, torch.distributed.DistError) as error:
+    except torch.OutOfMemoryError as error:
+        print(printable(f"{command}: {error}\n{memory_advice(config.train)}"), file=sys.stderr)
+        return 1
+    except torch.distributed.DistError as error:
         print(printable(f"{command}: {error}"), file=sys.stderr)
         return 1
     except MemoryError:

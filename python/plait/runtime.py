@@ -11,7 +11,7 @@ from typing import ParamSpec, TypedDict, TypeVar, overload
 
 import torch
 
-from plait import _C, _arguments, _automatic, _processes
+from plait import _C, _arguments, _automatic, _memory, _processes
 from plait.integrations import hugging_face, pytorch, undone_steps
 
 _P = ParamSpec("_P")
@@ -36,17 +36,18 @@ def use_spmd(
     Under torchrun it joins the other processes. Any call that needs the runtime starts it with the defaults.
     Repeating this is harmless, but another count is an error. Only after it is "plait" the name of a device.
 
+    Every step is planned to need at most `memory_cap` bytes on a device, by recomputing, tiling and offloading as
+    far as that demands. A step that cannot fit raises `torch.OutOfMemoryError` before it runs. The default cap is
+    90% of a device's share of the memory, and a later call may set another.
+
     With `auto`, plait from then on chooses shardings on the global mesh for whatever is not annotated: those with
-    the least estimated time among those that need at most `memory_cap` bytes on a device. The default cap is 90% of
-    a device's share of the memory.
+    the least estimated time among those that fit the cap.
 
     The devices' partial results of a 16-bit op are kept, sent and combined in float32. With `round_partials=True`,
     each is from then on rounded to the op's dtype first. That halves the bytes, and the answer depends on the mesh.
     """
     if memory_cap is not None:
-        _arguments.integer(memory_cap, "use_spmd: memory_cap", at_least=1)
-        if not auto:
-            raise ValueError("use_spmd: memory_cap bounds what plait chooses, so it needs auto=True.")
+        memory_cap = _arguments.integer(memory_cap, "use_spmd: memory_cap", at_least=1)
     count = None if devices is None else _arguments.integer(devices, "use_spmd: devices")
     with _starting:
         if not hasattr(torch, "plait"):
@@ -55,8 +56,10 @@ def use_spmd(
             _set_up()
     if round_partials is not None:
         _C.round_partials(_arguments.instance(round_partials, bool, "use_spmd: round_partials"))
-    if auto:
-        _automatic.turn_on(memory_cap)
+    if memory_cap is not None:
+        _memory.set_cap(memory_cap)
+    if auto or (memory_cap is not None and _automatic.is_on()):
+        _automatic.turn_on()
 
 
 def _set_up() -> None:
@@ -69,6 +72,7 @@ def _set_up() -> None:
         _processes.link_gpus()
         _processes.show_interrupts_plainly()
     atexit.register(_stop)
+    _memory.set_cap(None)
 
 
 def _stop() -> None:

@@ -72,9 +72,7 @@ def test_a_small_batch_splits_the_weights_and_a_large_one_the_rows():
 def test_it_keeps_under_the_cap_or_says_by_how_much_it_cannot():
     state = 4 * sum(p.nbytes for p in wide_llama().parameters())
     assert in_new_process(4, choose_for, (4, 16), state // 3)[2] < state // 3
-    with pytest.raises(
-        torch.OutOfMemoryError, match=r"needs an estimated \d+\.\d MiB on a device, which is \d\.\d MiB over"
-    ):
+    with pytest.raises(torch.OutOfMemoryError, match=r"needs \d+\.\d MiB on a device, which is \d\.\d MiB over"):
         in_new_process(4, choose_for, (4, 16), state // 8)
 
 
@@ -172,9 +170,22 @@ def test_the_cap_holds_in_every_step_and_after_a_restore(tmp_path):
     in_new_process(4, keep_under_the_cap, tmp_path)
 
 
-def test_a_cap_needs_auto():
-    with pytest.raises(ValueError, match="needs auto=True"):
-        plait.use_spmd(memory_cap=1)
+@pytest.mark.parametrize(
+    ("cap", "error"), [(0, ValueError), (2**63, ValueError), (1e9, TypeError), ("1GB", TypeError)]
+)
+def test_a_cap_is_a_positive_integer(cap, error):
+    with pytest.raises(error, match="use_spmd: memory_cap"):
+        plait.use_spmd(memory_cap=cap)
+
+
+def lower_the_cap_later():
+    start()
+    plait.use_spmd(memory_cap=2_000_000)
+    return Layers().peak()
+
+
+def test_a_cap_that_is_set_later_bounds_the_choice_too():
+    assert in_new_process(4, lower_the_cap_later) < 2_000_000
 
 
 class Conditioned(nn.Module):

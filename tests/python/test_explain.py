@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import random
 import sys
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import plait
+from plait.explain.records import Saving
 from support import assert_same, in_new_process, llama, put
 
 BENCHMARKS = str(Path(__file__).parents[2] / "benchmarks")
@@ -262,7 +264,8 @@ def test_a_model_that_is_too_large_to_exist_can_be_built_inside():
 
     report = plait.explain(step, hardware="h100")
     assert [each.bytes for each in report.parameters] == [2**40]
-    assert report.peak_bytes > 2**42
+    assert report.peak_bytes > 2**40
+    assert report.refusal is not None
     assert "Estimated time on h100" in str(report)
 
 
@@ -313,6 +316,70 @@ def test_names_and_paths_stay_text(tmp_path):
     loaded = json.loads(report.to_json())
     assert loaded["parameters"][0]["name"] == f"{HOSTILE}.weight"
     assert loaded["counts"] == report.counts == {"all_reduce": 1}
+
+
+def test_savings_and_a_refusal_are_shown_as_text():
+    savings = [Saving("recomputed", "aten::mm", f"layers.{i}.mlp", "model.py:7", 1000, 0.002, 1) for i in range(3)]
+    savings += [Saving("tiled", "aten::addmm", HOSTILE, HOSTILE, 8000, 1e-5, 4)]
+    changes = {"savings": tuple(savings), "refusal": f"It does not fit.\n  {HOSTILE}", "host_bytes": 5000}
+    report = dataclasses.replace(plait.explain(lambda: None), **changes)
+    lines = [" ".join(line.split()) for line in str(report).splitlines()]
+    assert lines[0] == "It does not fit."
+    assert "".join(lines).isprintable()
+    assert {"Host memory a device 5.0 kB", "3 x 3.0 kB 6 ms aten::mm model.py:7 layers.*.mlp"} <= set(lines)
+    page = Page(report.to_html())
+    assert page.text.index("It does not fit.") < page.text.index("aten::addmm in 4 tiles")
+    assert page.text.count("<script>alert(1)</script>") == 3
+    assert not {"script", "img"} & set(page.tags)
+    assert json.loads(report.to_json())["savings"][-1]["tiles"] == 4
+
+
+def explain_under_caps():
+    model = llama(4).to("plait")
+    step = training_step(model, torch.randint(128, (16, 128)))
+    step()
+    plait.sync()
+    free = plait.explain(step)
+    assert (free.refusal, free.host_bytes) == (None, 0)
+
+    plait.use_spmd(memory_cap=(cap := free.peak_bytes // 2))
+    report, metrics = explain_and_run(step)
+    assert max(report.peak_bytes, metrics["peak_bytes"]) <= cap
+    assert report.refusal is None
+    assert len(report.savings) > len(free.savings)
+    assert all(each.bytes > 0 and ".py:" in each.line for each in report.savings)
+    assert report.savings[0].kind.capitalize() in str(report)
+    assert plait.explain(step, hardware="h100").peak_bytes <= cap
+
+    plait.use_spmd(memory_cap=free.peak_bytes // 1000)
+    refused = plait.explain(step)
+    assert str(refused).startswith(refused.refusal.splitlines()[0])
+    with pytest.raises(torch.OutOfMemoryError):
+        step().item()
+
+
+def test_it_plans_under_the_running_cap_as_the_step_will():
+    in_new_process(1, explain_under_caps)
+
+
+def test_it_plans_for_the_memory_of_other_hardware():
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(16))).to("plait")
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        model(torch.ones(4, 512, device="plait")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    plait.sync()
+    h100 = plait.Hardware.load("h100")
+    cap = plait.explain(step, hardware=h100).peak_bytes - sum(p.nbytes for p in model.parameters())
+    report = plait.explain(step, hardware=dataclasses.replace(h100, memory_bytes=cap))
+    assert (report.refusal, report.peak_bytes <= cap, report.host_bytes > 0) == (None, True, True)
+    assert "plait::reload" in {event.name for event in report.timeline}
+    assert "Offloaded" in str(report)
+    assert "Offloaded" in Page(report.to_html()).text
 
 
 def test_a_step_that_does_nothing_has_an_empty_report():

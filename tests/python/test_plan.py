@@ -11,9 +11,11 @@ import torch
 from transformers import GPT2Model, LlamaConfig
 
 import plait
+from plait._hardware import measuring
 from plait._hardware.machine import this_machine
 from plait.cli import main
 from plait.trainer.config import MeshSection, load_config
+from plait.trainer.planner import search
 from plait.trainer.planner.forecast import Forecaster
 from plait.trainer.planner.warm_step import empty_model
 from support import in_new_process
@@ -25,9 +27,6 @@ model_type = "llama"
 {chr(10).join(f"{key} = {value}" for key, value in SIZES.items())}
 num_hidden_layers = 1
 vocab_size = 256
-[data]
-files = ["corpus.txt"]
-tokenizer = "bytes"
 [train]
 seq_len = 32
 """
@@ -77,7 +76,7 @@ def test_it_ranks_the_meshes_and_prints_the_best_to_paste(config, tmp_path):
 
 def plan_and_train(config, *options):
     (plan,) = planned(config, "--configured", *options)
-    assert run("train", config, *options)[0] == 0
+    assert run("train", config, *options, "--data.files=corpus.txt", "--data.tokenizer=bytes")[0] == 0
     return plan
 
 
@@ -111,38 +110,80 @@ def test_a_pretrained_model_needs_no_weights_and_a_large_cluster_no_devices(conf
 
 
 @pytest.mark.parametrize(
-    ("sizes", "options"),
+    ("sizes", "options", "closeness"),
     [
-        ({"dp_replicate": 2, "dp_shard": 4, "tp": 2}, []),
-        ({"dp_shard": 8}, ["--model.freeze=['*.embed_tokens.*', '*.layers.[01].*']"]),
-        ({"pp": 2, "dp_shard": 2}, ["--train.microbatches=3"]),
-        ({"pp": 2, "tp": 2}, ["--train.microbatches=6", "--model.config.tie_word_embeddings=true"]),
+        ({"dp_replicate": 2, "dp_shard": 4, "tp": 2}, [], 0.99),
+        ({"dp_shard": 8}, ["--model.freeze=['*.embed_tokens.*', '*.layers.[01].*']"], 0.9),
+        ({"pp": 2, "dp_shard": 2}, ["--train.microbatches=3"], 0.7),
     ],
-    ids=["one stage", "frozen", "pipeline", "tied"],
+    ids=["one stage", "frozen", "pipeline"],
 )
-def test_a_shortened_model_gives_nearly_the_whole_ones_figures(config, sizes, options):
+def test_a_few_layers_bound_the_whole_steps_time(config, sizes, options, closeness):
     layers = ["--model.config.num_hidden_layers", "8" if "pp" in sizes else "17", "--train.batch_size", "24"]
     settings = load_config(config, [*LARGE, *layers, *options])
     forecaster = Forecaster(empty_model(settings), settings.train, plait.Hardware.load("h100"))
-    short, whole = (forecaster.forecast(MeshSection(**sizes).model_dump(), whole) for whole in (False, True))
-    assert (short.extrapolated, whole.extrapolated) == (True, False)
-    for figure in ("step_seconds", "peak_bytes", "bytes_received"):
-        assert getattr(short, figure) == pytest.approx(getattr(whole, figure), rel=0.1)
+    samples, mesh = search.Samples(forecaster), MeshSection(**sizes).model_dump()
+    whole = forecaster.forecast(mesh).step_seconds
+    assert samples.ideal_seconds(mesh) < whole
+    assert closeness * whole < samples.least_seconds(mesh) < 1.02 * whole
 
 
-def test_memory_decides_what_is_listed_and_a_miss_is_measured(config, tmp_path):
-    def with_memory(count):
-        (tmp_path / "cluster.toml").write_text(f'base = "a100"\nmemory_bytes = {count}')
-        return "--devices", 2, "--hardware", tmp_path / "cluster.toml"
+def test_the_search_finds_the_best_mesh_without_compiling_all(config, monkeypatch):
+    options = [
+        *LARGE,
+        "--model.config.num_hidden_layers=5",
+        "--devices=4",
+        "--hardware=h100",
+        "--train.batch_size=4",
+    ]
+    monkeypatch.setattr(search, "_SHORT_STEP", 0)
+    monkeypatch.setattr(search, "_BUDGET_TO_LIST", 5)
+    every, some = planned(config, *options, "--all"), planned(config, *options)
+    assert some[0] == every[0]
+    assert len(some) < len(every)
+    monkeypatch.setattr(search, "_BUDGET_TO_SEARCH", 5)
+    status, _, errors = run("plan", config, *options)
+    assert (status, "that were not compiled could be faster" in errors) == (0, True)
 
-    peaks = sorted(each["peak_bytes"] for each in planned(config, *with_memory("80e9")))
-    assert len(peaks) == 3
-    assert [each["peak_bytes"] for each in planned(config, *with_memory(peaks[0]))] == peaks[:1]
-    status, output, errors = run("plan", config, "--json", *with_memory(peaks[0] - 700))
+
+def test_the_cap_is_paid_for_in_time_and_host_memory(config):
+    options = [*LARGE, "--model.config.num_hidden_layers=2", "--hardware=h100", "--configured"]
+    (free,) = planned(config, *options)
+    (capped,) = planned(config, *options, "--train.memory_cap=12GiB")
+    assert capped["peak_bytes"] <= 12 * 2**30 < free["peak_bytes"]
+    assert capped["host_bytes"] > free["host_bytes"] == 0
+    assert capped["step_seconds"] > free["step_seconds"]
+    assert "Host memory  Received" in run("plan", config, *options, "--train.memory_cap=12GiB")[1]
+    assert "Host memory" not in run("plan", config, *options)[1]
+
+
+def test_what_neither_the_device_nor_its_host_can_hold_is_refused_with_the_shortfall(config, tmp_path):
+    (tmp_path / "cluster.toml").write_text('base = "a100"\nmemory_bytes = 6e9\nhost_memory_bytes = 1e8')
+    options = [*LARGE, "--devices", 2, "--hardware", tmp_path / "cluster.toml", "--train.batch_size=2"]
+    options += ["--model.config.num_hidden_layers=2"]
+    status, output, errors = run("plan", config, "--json", *options)
     assert (status, json.loads(output)) == (1, [])
     assert "no mesh fits" in errors
-    assert "700 B more than" in errors
-    assert "no mesh fits" in run("plan", config, *with_memory(1))[2]
+    assert "GB more than the 6.0 GB that one may use" in errors
+    assert "mesh.dp_shard" in errors
+    assert "the mesh does not fit" in run("plan", config, *options, "--configured", "--mesh.tp=2")[2]
+
+
+@pytest.mark.parametrize(("devices", "rows", "length"), [(1, 16, 4096), (2, 32, 4096), (8, 8, 131072)])
+def test_an_8b_model_fits_on_h100s_with_nothing_set_about_memory(config, devices, rows, length):
+    sizes = WIDE | {"num_hidden_layers": 32, "vocab_size": 128256, "max_position_embeddings": 131072}
+    options = [f"--model.config.{key}={value}" for key, value in sizes.items()]
+    options += [f"--train.batch_size={rows}", f"--train.seq_len={length}", "--train.dtype=bfloat16"]
+    (plan,) = planned(config, *options, f"--mesh.dp_shard={devices}", "--configured", "--hardware=h100")
+    assert plan["peak_bytes"] <= 0.9 * 80 * 2**30
+    assert plan["host_bytes"] <= 128 * 2**30
+
+
+def test_a_step_that_is_several_programs_holds_the_optimizers_state_in_each(config):
+    settings = load_config(config, [*LARGE, "--train.activation_checkpointing=true"])
+    forecaster = Forecaster(empty_model(settings), settings.train, plait.Hardware.load("h100"))
+    report = forecaster.report(MeshSection().model_dump())
+    assert min(event.bytes_in_use for event in report.timeline) >= forecaster.state_bytes / 2
 
 
 def test_a_slow_network_is_crossed_by_the_axis_that_sends_least(config, tmp_path):
@@ -161,7 +202,7 @@ def test_a_slow_network_is_crossed_by_the_axis_that_sends_least(config, tmp_path
 
 def test_a_model_that_looks_at_its_batch(config, monkeypatch):
     sizes = 'model_type = "gpt2", n_embd = 16, n_layer = 1, n_head = 2, vocab_size = 256, pad_token_id = 0'
-    config.write_text(f'model.config = {{ {sizes} }}\ndata.files = ["absent.txt"]\nmesh.dp_shard = 8')
+    config.write_text(f"model.config = {{ {sizes} }}\nmesh.dp_shard = 8")
     assert len(planned(config, "--configured")) == 1
     monkeypatch.setattr(GPT2Model, "warn_if_padding_and_no_attention_mask", lambda _, ids, mask: ids.max().item())
     status, _, errors = run("plan", config, "--configured")
@@ -180,6 +221,8 @@ def test_experts_are_shared_out(config):
         ("--devices 0", None, "whole number from 1"),
         ("--hardware h10", None, "neither a file nor one of the presets"),
         ("--devices 4 --configured", None, "[mesh] has 1 device, but --devices is 4"),
+        ("--configured --all", None, "not allowed with"),
+        ("--train.memory_cap 0", None, "train.memory_cap: Input should be greater than 0"),
         ("--mesh.dp_shard -1", None, "Give --devices"),
         ("--devices 1009", None, "no mesh of 1,009 devices"),
         ("--html absent/plan.html", None, "a folder that exists"),
@@ -190,6 +233,7 @@ def test_experts_are_shared_out(config):
         ("", 'base = "h100"\nflop = 1', "flop is not a setting"),
         ("", 'base = "h100"\nflops = 0', "flops must be positive"),
         ("", 'base = "h100"\nflops = "fast"', "flops must be a number"),
+        ("", 'base = "h100"\nhost_memory_bytes = -1', "host_memory_bytes must be at least 0"),
         ("", "base = ", "cluster.toml: Invalid value"),
     ],
 )
@@ -202,9 +246,27 @@ def test_bad_input_is_named(config, tmp_path, options, cluster, message):
     assert message in errors
 
 
+def test_a_description_may_leave_out_the_host(tmp_path):
+    rates = ["flops", "half_flops", "memory_bandwidth", "link_bandwidth", "network_bandwidth"]
+    lines = ["memory_bytes = 8e9", "devices_per_host = 2", *(f"{rate} = 1e12" for rate in rates)]
+    (tmp_path / "cluster.toml").write_text("\n".join(lines))
+    hardware = plait.Hardware.load(tmp_path / "cluster.toml")
+    assert (hardware.host_memory_bytes, hardware.host_bandwidth) == (128 * 2**30, 25.6e9)
+    assert plait.Hardware.load("h100").host_bandwidth == 0.8 * 64e9
+
+
+def test_a_containers_limit_bounds_the_hosts_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(measuring, "_CGROUP_LIMITS", (tmp_path / "absent", limit := tmp_path / "memory.max"))
+    limit.write_text("max\n")
+    assert measuring.share_of_the_host(1) > 2**28
+    limit.write_text("4000\n")
+    assert measuring.share_of_the_host(4) == 900
+
+
 def hardware_before_the_runtime_starts(platform):
     os.environ["PLAIT_PLATFORM"] = platform
     torch.cuda.is_available, torch.cuda.get_device_name = lambda: True, lambda: "NVIDIA A100-SXM4-40GB"
+    torch.cuda.device_count = lambda: 2
     torch.cuda.get_device_properties = lambda: types.SimpleNamespace(total_memory=1000)
     hardware = this_machine(2)
     return hardware.name, hardware.has_gpus

@@ -22,11 +22,11 @@ import plait
 from job import run_job
 from plait.cli import main
 from plait.trainer import folder as output_folder
-from plait.trainer import loop
+from plait.trainer import loop, model_size
 from plait.trainer.config import InputError, MeshSection, TrainSection
 from plait.trainer.devices import axis_sizes, microbatch_count
 from plait.trainer.step import accumulate, learning_rate, train_step
-from support import in_new_process, put
+from support import in_new_process, llama, put
 
 CONFIG = """
 [model.config]
@@ -416,6 +416,43 @@ def test_activation_checkpointing_saves_memory(config):
     assert peaks[1] < 0.7 * peaks[0]
 
 
+def test_a_memory_cap_changes_no_loss_and_may_change_on_resuming(config):
+    options = ["--train.steps=3", "--train.seq_len=256", "--train.batch_size=16", "--train.final_lr_fraction=1"]
+    options += ["--model.config.attention_dropout=0.1"]
+    in_new_process(None, train, config, *options, "--output.dir=free")
+    free = metrics(config.parent / "free", 3)
+    cap = free[-1]["peak_bytes"] // 2
+    in_new_process(None, train, config, *options, "--train.steps=2", f"--train.memory_cap={cap // 1024}KiB")
+    in_new_process(None, train, config, *options, f"--train.memory_cap={cap - 1}")
+    assert losses(config.parent / "run", 3) == pytest.approx([each["loss"] for each in free], rel=1e-5)
+    assert max(each["peak_bytes"] for each in metrics(config.parent / "run", 3)) <= cap
+
+
+def test_a_step_that_cannot_fit_is_refused_with_the_settings_that_would_help(config):
+    status, output = in_new_process(None, command, config, "--train.memory_cap=2e4")
+    assert (status, "Traceback" in output) == (1, False)
+    assert "a higher train.memory_cap" in output
+
+
+def test_the_state_of_an_8b_model_may_live_on_the_host_of_one_card(monkeypatch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        model = llama(32, vocab_size=128256, **sizes)
+    settings = TrainSection(batch_size=8, seq_len=131072, dtype="bfloat16")
+    monkeypatch.setattr(plait, "global_runtime_device_count", lambda: 1)
+    monkeypatch.setattr(model_size, "memory_of_a_device", lambda: 72 * 2**30)
+    monkeypatch.setattr(model_size, "host_memory_of_a_device", lambda: 128 * 2**30)
+    model_size.check_memory(model, settings, 1)
+    monkeypatch.setattr(model_size, "host_memory_of_a_device", lambda: 16 * 2**30)
+    with pytest.raises(InputError, match=r"have 77\.3 GB in all, and their hosts 17\.2 GB"):
+        model_size.check_memory(model, settings, 1)
+
+
+def test_training_needs_data(config):
+    config.write_text(CONFIG[: CONFIG.index("[data]")])
+    assert command(config) == (2, "plait train: data.files is missing.\n")
+
+
 def test_distilgpt2_is_fine_tuned_and_its_export_has_the_same_loss_in_transformers(tmp_path):
     name, text = "distilbert/distilgpt2", " ".join(topics["specialnames"].split())
     (tmp_path / "train.txt").write_text(text[500:20_000])
@@ -611,6 +648,8 @@ def test_a_pipeline_gets_equal_microbatches_by_default(rows, stages, data_parall
         (["--train.steps"], "An override reads like"),
         (["--train.dtype", "bf16"], "train.dtype: Input should be 'float32' or 'bfloat16'"),
         (["--train.validate_every", "5"], "need data.validation_files"),
+        (["--train.memory_cap", "20 gigs"], "train.memory_cap: could not interpret byte unit"),
+        (["--train.memory_cap", "inf"], "train.memory_cap: could not parse"),
         (["--mesh.tp", "0"], "mesh.tp: Input should be greater than 0"),
         (["--mesh.dp_shard", "-2"], "or -1 for the devices that are left"),
         (["--model.name", "gpt2"], "either name"),

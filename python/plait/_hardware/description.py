@@ -27,6 +27,9 @@ class Hardware:
     #: Bytes received from devices of the same host, and from other hosts.
     link_bandwidth: float
     network_bandwidth: float
+    #: What a GPU may offload to its host's memory, and the bytes that it copies each way between the two.
+    host_memory_bytes: int = 128 * 2**30
+    host_bandwidth: float = 25.6e9
     #: Seconds for any kernel, any collective within a host, and any between hosts.
     kernel_latency: float = 5e-6
     link_latency: float = 2e-5
@@ -37,7 +40,7 @@ class Hardware:
         for field in dataclasses.fields(self):
             value, what = getattr(self, field.name), f"Hardware: {field.name}"
             if field.type is int:
-                _arguments.integer(value, what, at_least=1)
+                _arguments.integer(value, what, at_least=0 if field.name == "host_memory_bytes" else 1)
             elif field.type is not float:
                 _arguments.instance(value, str if field.name == "name" else bool, what)
             elif isinstance(value, bool) or not isinstance(value, int | float):
@@ -70,9 +73,15 @@ def _from_settings(settings: dict[str, Any]) -> Hardware:
         raise ValueError(
             f'it lacks {", ".join(missing)}. Give them, or a preset for the rest, as in base = "h100".'
         )
-    if isinstance(memory := given["memory_bytes"], float) and memory.is_integer():
-        given["memory_bytes"] = int(memory)  # TOML reads 80e9 as a float
+    for key in ("memory_bytes", "host_memory_bytes"):
+        if isinstance(memory := given.get(key), float) and memory.is_integer():
+            given[key] = int(memory)  # TOML reads 80e9 as a float
     return Hardware(**given)
+
+
+def capped(hardware: Hardware, memory_cap: int | None) -> Hardware:
+    memory = min(hardware.memory_bytes, memory_cap or hardware.memory_bytes)
+    return dataclasses.replace(hardware, memory_bytes=memory)
 
 
 def cluster_of(hardware: Hardware, devices: int) -> _C.Cluster:
@@ -87,7 +96,7 @@ USABLE_MEMORY = 0.9
 
 
 def _gpu(name: str, gib: int, tflops: tuple[float, float], gigabytes_a_second: tuple[float, ...]) -> Hardware:
-    memory, link, network = (_OF_BANDWIDTH * rate * 1e9 for rate in gigabytes_a_second)
+    memory, link, network, host = (_OF_BANDWIDTH * rate * 1e9 for rate in gigabytes_a_second)
     return Hardware(
         name=name,
         memory_bytes=int(USABLE_MEMORY * gib * 2**30),
@@ -97,19 +106,20 @@ def _gpu(name: str, gib: int, tflops: tuple[float, float], gigabytes_a_second: t
         memory_bandwidth=memory,
         link_bandwidth=link,
         network_bandwidth=network,
+        host_bandwidth=host,
     )
 
 
-# Dense float32 and bfloat16; then memory, and one direction of the link and of a GPU's share of the network.
+# Dense float32 and bfloat16; then memory, and one direction of the link, a GPU's share of the network and PCIe.
 PRESETS = {
     gpu.name: gpu
     for gpu in (
-        _gpu("a100", 80, (19.5, 312), (2039, 300, 25)),
-        _gpu("a100-40gb", 40, (19.5, 312), (1555, 300, 25)),
-        _gpu("h100", 80, (67, 989), (3350, 450, 50)),
-        _gpu("h200", 140, (67, 989), (4800, 450, 50)),
-        _gpu("b200", 179, (75, 2250), (7700, 900, 50)),
-        _gpu("l40s", 45, (91.6, 362), (864, 32, 12.5)),
+        _gpu("a100", 80, (19.5, 312), (2039, 300, 25, 32)),
+        _gpu("a100-40gb", 40, (19.5, 312), (1555, 300, 25, 32)),
+        _gpu("h100", 80, (67, 989), (3350, 450, 50, 64)),
+        _gpu("h200", 140, (67, 989), (4800, 450, 50, 64)),
+        _gpu("b200", 179, (75, 2250), (7700, 900, 50, 64)),
+        _gpu("l40s", 45, (91.6, 362), (864, 32, 12.5, 32)),
     )
 }
 
@@ -123,6 +133,7 @@ CORE = Hardware(
     memory_bandwidth=1.2e10,
     link_bandwidth=6e9,
     network_bandwidth=1e9,
+    host_memory_bytes=0,
     kernel_latency=4e-6,
     link_latency=4e-6,
     network_latency=1e-4,

@@ -1,14 +1,13 @@
 """This machine's devices. Outside the set-up of NCCL, no other module asks whether they are CPUs or GPUs."""
 
 import dataclasses
-import math
 import os
 
 import torch
 
-from plait import _C
+from plait import _C, _processes
 from plait._hardware.description import CORE, PRESETS, USABLE_MEMORY, Hardware
-from plait._hardware.measuring import measure_cpus
+from plait._hardware.measuring import measure_cpus, share_of_the_host
 
 
 def _on_gpus() -> bool:
@@ -28,7 +27,12 @@ def this_machine(devices: int) -> Hardware:
     if not card:
         return preset
     memory = int(USABLE_MEMORY * torch.cuda.get_device_properties().total_memory)
-    return dataclasses.replace(preset, name=f"this machine, taken for {preset.name}", memory_bytes=memory)
+    return dataclasses.replace(
+        preset,
+        name=f"this machine, taken for {preset.name}",
+        memory_bytes=memory,
+        host_memory_bytes=share_of_the_host(min(devices, torch.cuda.device_count()) or 1),
+    )
 
 
 def typical_machine() -> Hardware:
@@ -41,10 +45,11 @@ def typical_machine() -> Hardware:
 
 def memory_of_a_device() -> int:
     """The bytes that tensors may take of a running device's share of its GPU or of the host."""
-    sharing = math.ceil(_C.devices_per_host() / (torch.cuda.device_count() if _on_gpus() else 1))
-    return int(USABLE_MEMORY * torch.accelerator.get_memory_info()[1] / sharing)
+    if not _on_gpus():
+        return share_of_the_host(_C.devices_per_host())
+    return int(USABLE_MEMORY * torch.accelerator.get_memory_info()[1] / _processes.devices_on_a_gpu())
 
 
-def most_memory_of_a_device() -> int:
-    """An upper bound. Processes may each see only their own GPU, so every device is taken to have a whole one."""
-    return torch.accelerator.get_memory_info()[1] if _on_gpus() else memory_of_a_device()
+def host_memory_of_a_device() -> int:
+    """The bytes that a running device may offload. A CPU device's memory is the host's already."""
+    return share_of_the_host(_C.devices_per_host()) if _on_gpus() else 0

@@ -1,18 +1,22 @@
 """Measures this machine's processor and memory."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from plait import _C
-from plait._hardware.description import CORE, Hardware
+from plait._hardware.description import CORE, USABLE_MEMORY, Hardware
 
 _SECONDS_EACH = 0.06
+# Where a container finds its own limit, under versions 2 and 1 of cgroups.
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def measure_cpus(devices: int) -> Hardware:
@@ -23,7 +27,7 @@ def measure_cpus(devices: int) -> Hardware:
     return dataclasses.replace(  # one machine cannot measure a network
         CORE,
         name="this machine",
-        memory_bytes=max(_memory_bytes() // devices, 1),
+        memory_bytes=share_of_the_host(devices),
         devices_per_host=devices,
         flops=_float_rate(max(torch.get_num_threads() // devices, 1)) / devices_a_core,
         half_flops=half_flops / devices,
@@ -34,8 +38,13 @@ def measure_cpus(devices: int) -> Hardware:
     )
 
 
-def _memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def share_of_the_host(devices: int) -> int:
+    """The bytes of the host's memory that the tensors of each of that many devices may take."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # with no limit, the file is absent or says "max"
+            memory = min(memory, int(path.read_text()))
+    return max(int(USABLE_MEMORY * memory / devices), 1)
 
 
 def _seconds(work: Callable[[], object]) -> float:

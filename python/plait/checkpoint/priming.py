@@ -42,9 +42,11 @@ def prime_optimizer(optimizer: Optimizer) -> None:
             for t in _tensors_of(state).values():
                 if _C.sharding_of(t) is None:
                     t.data = _sharded_like(parameter, t)
-    runtime.sync()
+    with _automatic.before_choosing():
+        runtime.sync()
+        for state in states.values():
+            state.update({key: _automatic.leave_open(t) for key, t in _tensors_of(state).items()})
     for parameter, state in states.items():
-        state.update({key: _automatic.leave_open(t) for key, t in _tensors_of(state).items()})
         for t in _tensors_of(state).values():
             _placeholders[t] = _Placeholder(t._version, (parameter.shape, parameter.dtype))
         optimizer.state[parameter] = state

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait import mesh, runtime
-from plait._hardware.description import Hardware
+from plait import _memory, mesh, runtime
+from plait._hardware.description import Hardware, capped
 from plait._hardware.machine import this_machine
 from plait.explain.dry_run import DryRun
 from plait.explain.report import Report
@@ -30,15 +30,19 @@ def explain(
     were. `fn` may read a value that depends on no parameter, such as a mask. Any other read raises, with its line.
 
     Times are estimates for `hardware`: a `Hardware`, or what `Hardware.load` takes. By default it is this machine.
+    The step is planned to fit the running `memory_cap`, or else that hardware's memory and any lower cap that was
+    given. A step that cannot fit raises nothing here, and has a `refusal` in its report.
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be callable, but got {type(fn).__name__}. Write explain(step, batch).")
     if not isinstance(hardware, Hardware | str | os.PathLike | None):
         raise TypeError(f"explain: hardware must be a Hardware, a preset's name or a file, but got {hardware!r}.")
     if hardware is None:
-        hardware = this_machine(runtime.addressable_runtime_device_count())
-    elif not isinstance(hardware, Hardware):
-        hardware = Hardware.load(hardware)
+        hardware = _memory.with_running_limits(this_machine(runtime.addressable_runtime_device_count()))
+    else:
+        hardware = capped(
+            hardware if isinstance(hardware, Hardware) else Hardware.load(hardware), _memory.given_cap()
+        )
     devices = runtime.global_runtime_device_count()
     snapshot = Snapshot()
     try:
@@ -57,6 +61,8 @@ def explain(
     report = make_report(
         title, dry_run, hardware, devices, mesh.known_meshes(), held - _unread_bytes(dry_run, dropped)
     )
+    if report.host_bytes:  # under this plan, some of what is held now starts on the host
+        return report
     return dataclasses.replace(report, peak_bytes=max(report.peak_bytes, held))
 
 

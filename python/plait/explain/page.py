@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -10,6 +11,7 @@ from plait import _C
 from plait.explain import wording
 from plait.explain.records import Analysis, Event, MeshLayout, Parameter
 
+_T = TypeVar("_T")
 # These bound the page's size.
 _MAX_FINDINGS, _MAX_CAUSES, _MAX_ROWS, _MAX_PARAMETERS, _MAX_STAGES, _MAX_MESHES = 20, 30, 20, 24, 8, 4
 _MAX_SIDE, _MAX_BARS = 8, 2400
@@ -21,6 +23,7 @@ _COLOURS = {
     "all_reduce": "#e8892b",
     "all_to_all": "#c8448e",
     "collective_permute": "#8a5cd6",
+    "host": "#b59a12",
 }
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8882; --dim: #778 }
@@ -29,6 +32,7 @@ body { font: 14px/1.45 system-ui, sans-serif; max-width: 1090px; margin: 20px au
 h1 { font-size: 20px; margin: 0 0 10px } h2 { font-size: 15px; margin: 18px 0 6px }
 code, td { font: 12px/1.5 ui-monospace, monospace } td { padding: 0 14px 0 0 } table { margin: 4px 0 8px 16px }
 .finding { border-left: 4px solid #d9482b; background: #d9482b18; padding: 6px 10px; margin: 6px 0 }
+.refusal { white-space: pre-wrap }
 .row { display: flex; flex-wrap: wrap; gap: 10px; align-items: flex-start }
 .figure { background: var(--faint); border-radius: 6px; padding: 6px 12px } .figure b { display: block }
 figure { margin: 0; width: 170px; font-size: 11px } small, figcaption span { color: var(--dim) }
@@ -65,9 +69,11 @@ def render(report: Analysis) -> str:
     body = _node(
         "body",
         _node("h1", wording.heading(report)),
+        *_refusal(report),
         *_findings(report),
         _node("div", *figures, class_="row"),
         *_charts(report),
+        *_savings(report),
         *_layouts(report),
         *_collectives(report),
     )
@@ -78,6 +84,11 @@ def render(report: Analysis) -> str:
 
 def _rest(items: Sequence[object], shown: int) -> list[Element]:
     return [_node("p", f"and {len(items) - shown:,} more, which the JSON has")] if len(items) > shown else []
+
+
+def _refusal(report: Analysis) -> Iterator[Element]:
+    if lines := wording.refusal_lines(report):
+        yield _node("div", "\n".join(lines), class_="finding refusal")
 
 
 def _findings(report: Analysis) -> Iterator[Element]:
@@ -104,7 +115,8 @@ def _charts(report: Analysis) -> Iterator[Element]:
         yield _legend({f"stage {stage}": _stage_colour(place) for place, stage in enumerate(stages)})
     yield _node("h2", "Estimated timeline")
     yield _timeline(report, stages)
-    yield _legend({kind: _COLOURS[kind] for kind in ("compute", *report.counts)})
+    transfers = ["host"] if any(_lane(event) == "host" for event in report.timeline) else []
+    yield _legend({kind: _COLOURS[kind] for kind in ("compute", *report.counts, *transfers)})
 
 
 def _stage_colour(place: int) -> str:
@@ -158,21 +170,28 @@ def _about(event: Event) -> str:
     return f"{wording.brief(event.name)}{module} at {wording.place(event.line)}"
 
 
+def _lane(event: Event) -> str:
+    if event.name in ("plait::offload", "plait::reload"):
+        return "host"
+    return "collectives" if event.is_collective else "compute"
+
+
 def _timeline(report: Analysis, stages: list[int]) -> Element:
     parts = []
-    lanes = list(itertools.product(stages, (False, True)))
+    names = dict.fromkeys(["compute", "collectives", *map(_lane, report.timeline)])
+    lanes = list(itertools.product(stages, names))
     scale, slots = _WIDTH / report.estimated_seconds, min(_MAX_BARS // len(lanes), _WIDTH)
-    for row, (stage, is_collective) in enumerate(lanes):
+    for row, (stage, lane) in enumerate(lanes):
         y = row * (_LANE + 2)
-        label = (f"{stage}: " if len(stages) > 1 else "") + ("collectives" if is_collective else "compute")
+        label = (f"{stage}: " if len(stages) > 1 else "") + lane
         parts.append(_node("text", label, x=_LEFT - 6, y=y + 12, text_anchor="end"))
-        events = (each for each in report.timeline if (each.stage, each.is_collective) == (stage, is_collective))
+        events = (each for each in report.timeline if each.stage == stage and _lane(each) == lane)
         # Events that start in one slot are one bar, as long as all of them and named for the longest.
         for close in wording.grouped(events, lambda each: int(each.start / report.estimated_seconds * slots)):
             longest, seconds = max(close, key=lambda each: each.seconds), sum(each.seconds for each in close)
             others = f", with {len(close) - 1} more" if close[1:] else ""
             title = _node("title", f"{_about(longest)}{others}: {wording.duration(seconds)}")
-            x, colour = _LEFT + close[0].start * scale, _COLOURS.get(longest.name, _COLOURS["compute"])
+            x, colour = _LEFT + close[0].start * scale, _COLOURS.get(longest.name) or _COLOURS[lane]
             parts.append(_node("rect", title, x=x, y=y, width=max(seconds * scale, 0.4), height=_LANE, fill=colour))
     return _chart(report, len(lanes) * (_LANE + 2), parts, "Timeline")
 
@@ -239,12 +258,21 @@ def _layouts(report: Analysis) -> Iterator[Element]:
     yield from _rest(groups, _MAX_PARAMETERS)
 
 
+def _table(heading: str, groups: Sequence[_T], row: Callable[[_T], list[str]]) -> Element:
+    rows = [_node("tr", *(_node("td", cell) for cell in row(alike))) for alike in groups[:_MAX_ROWS]]
+    return _node("details", _node("summary", heading), _node("table", *rows), *_rest(groups, _MAX_ROWS), open="")
+
+
+def _savings(report: Analysis) -> Iterator[Element]:
+    if kinds := wording.savings_by_kind(report):
+        yield _node("h2", "How memory is saved")
+    for sentence, groups in kinds:
+        yield _table(sentence, groups, wording.saving_row)
+
+
 def _collectives(report: Analysis) -> Iterator[Element]:
     if causes := wording.collectives_by_cause(report):
         yield _node("h2", "Collectives")
     for cause, groups in causes[:_MAX_CAUSES]:
-        rows = [
-            _node("tr", *(_node("td", c) for c in wording.collective_row(alike))) for alike in groups[:_MAX_ROWS]
-        ]
-        yield _node("details", _node("summary", cause), _node("table", *rows), *_rest(groups, _MAX_ROWS), open="")
+        yield _table(cause, groups, wording.collective_row)
     yield from _rest(causes, _MAX_CAUSES)

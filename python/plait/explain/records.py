@@ -72,6 +72,22 @@ class Event:
     bytes_moved: int
 
 
+@dataclass(frozen=True, slots=True)
+class Saving:
+    """An op that runs again, a loop of tiles, or a tensor that waits on the host, so that less memory is needed."""
+
+    kind: Literal["recomputed", "tiled", "offloaded"]
+    op: str
+    module: str
+    line: str
+    #: Of the tensor on one device.
+    bytes: int
+    #: The estimated cost.
+    seconds: float
+    #: 1 unless it is tiled.
+    tiles: int
+
+
 @dataclass(frozen=True)
 class MeshLayout:
     """A mesh that the step uses."""
@@ -86,6 +102,8 @@ class Analysis:
     """The fields of a `Report`, which the terminal and the page show."""
 
     title: str
+    #: The error that a real run would raise, if the step cannot fit. The figures are then the smallest plan's.
+    refusal: str | None
     #: The worst first.
     findings: tuple[Finding, ...]
     devices: int
@@ -93,11 +111,14 @@ class Analysis:
     #: Each of the device that has most, as in `metrics`.
     peak_bytes: int
     bytes_received: int
+    #: The most pinned memory of the host that one device's offloaded tensors take.
+    host_bytes: int
     #: The devices' time on `hardware`, by the cost model. It leaves out Python's.
     estimated_seconds: float
     hardware: str
     #: In the order of the program.
     collectives: tuple[Collective, ...]
+    savings: tuple[Saving, ...]
     parameters: tuple[Parameter, ...]
     timeline: tuple[Event, ...]
     #: The runs of each op whose split operands are gathered for want of a rule.

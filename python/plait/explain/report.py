@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plait.explain import page, terminal
-from plait.explain.records import Analysis, Collective, Event, Finding, MeshLayout, Parameter
+from plait.explain.records import Analysis, Collective, Event, Finding, MeshLayout, Parameter, Saving
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,5 +30,5 @@ class Report(Analysis):
         return terminal.render(self)
 
 
-def _fields_of(record: Finding | Collective | Parameter | Event | MeshLayout) -> dict[str, object]:
+def _fields_of(record: Finding | Collective | Parameter | Event | MeshLayout | Saving) -> dict[str, object]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}

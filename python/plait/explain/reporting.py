@@ -10,10 +10,9 @@ from plait import _C
 from plait._hardware.description import Hardware, cluster_of
 from plait.explain import wording
 from plait.explain.dry_run import DryRun
-from plait.explain.records import Collective, Event, Finding, MeshLayout, Parameter, Spec
+from plait.explain.estimating import Estimator, StepEstimate
+from plait.explain.records import Collective, Event, Finding, MeshLayout, Parameter, Saving, Spec
 from plait.explain.report import Report
-
-_Estimate = dict[str, Any]
 
 
 def make_report(
@@ -25,52 +24,58 @@ def make_report(
     held_bytes: int = 0,
     blames: bool = True,
 ) -> Report:
-    """`held_bytes` is a device's memory as the step begins. `blames` compiles again for each annotating line."""
-    cluster = cluster_of(hardware, devices)
-    estimates = [program.estimate(cluster, meshes, True) for program in dry_run.programs]
-    timeline = tuple(_timeline(dry_run.programs, estimates, held_bytes))
+    """`held_bytes` is a device's memory as the step begins."""
+    estimator = Estimator(hardware, devices, meshes)
+    return report_of(title, dry_run, estimator, estimator.step(dry_run.programs, held_bytes), blames)
+
+
+def report_of(title: str, dry_run: DryRun, estimator: Estimator, step: StepEstimate, blames: bool) -> Report:
+    """`step` must have its events. `blames` compiles again for each annotating line."""
+    hardware, devices, meshes = estimator.hardware, estimator.devices, estimator.meshes
+    cluster, estimates = cluster_of(hardware, devices), [each.figures for each in step.programs]
     # What all stages do is listed for each.
     nodes = [event for each in estimates for event in {event["node"]: event for event in each["events"]}.values()]
     collectives = [_collective(about) for each in estimates for about in each["collectives"]]
     parameters = tuple(_parameters(dry_run, meshes, devices))
     needless = [each for program in dry_run.programs if blames for each in program.needless_annotations(cluster)]
-    received: Counter[int] = Counter()
-    for estimate in estimates:
-        received.update({stage["index"]: stage["bytes_received"] for stage in estimate["stages"]})
     used = [axis for each in collectives for axis in each.axes] + [a for p in parameters for e in p.spec for a in e]
     return Report(
         title=title,
+        refusal=step.refusal,
         findings=(*_needless_annotations(needless), *_gathered_ops(nodes)),
         devices=devices,
         meshes=_layouts(meshes, used),
-        peak_bytes=max([held_bytes, *(event.bytes_in_use for event in timeline)]),
-        bytes_received=max(received.values(), default=0),
-        estimated_seconds=sum(estimate["seconds"] for estimate in estimates),
+        peak_bytes=step.peak_bytes,
+        bytes_received=step.bytes_received,
+        host_bytes=step.host_bytes,
+        estimated_seconds=step.seconds,
         hardware=hardware.name,
         collectives=tuple(collectives),
+        savings=tuple(_saving(about) for each in estimates for about in each["savings"]),
         parameters=parameters,
-        timeline=timeline,
+        timeline=tuple(_timeline(step)),
         gathered_ops=Counter(node["op"] for node in nodes if node["gathered"] and not node["collective"]),
     )
 
 
-def _timeline(programs: Sequence[_C.Program], estimates: Sequence[_Estimate], held: int) -> Iterator[Event]:
+def _timeline(step: StepEstimate) -> Iterator[Event]:
     """One program after another, each on top of the memory that it does not touch."""
-    start, made = 0.0, 0
-    for program, estimate in zip(programs, estimates, strict=True):
-        first = estimate["stages"][0]
-        untouched = max(held - min(program.resident_bytes() + made, first["input_bytes"]), 0)
-        for event in estimate["events"]:
+    start = 0.0
+    for program in step.programs:
+        for event in program.figures["events"]:
             kind = event["collective"]["kind"] if event["collective"] else "none"
             name = event["op"] if kind == "none" else kind
             where = event["module"], event["line"], event["stage"]
-            in_use = untouched + event["bytes_in_use"]
+            in_use = program.untouched_bytes + event["bytes_in_use"]
             yield Event(
                 name, kind != "none", *where, start + event["start"], event["seconds"], in_use, event["bytes_moved"]
             )
-            held = in_use if event["stage"] == 0 else held
-        start += estimate["seconds"]
-        made += first["output_bytes"]
+        start += program.figures["seconds"]
+
+
+def _saving(about: dict[str, Any]) -> Saving:
+    where = about["op"], about["module"], about["line"]
+    return Saving(about["kind"], *where, about["bytes"], about["seconds"], about["tiles"])
 
 
 def _spec(placement: dict[str, Any]) -> Spec:

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from plait.explain import wording
 from plait.explain.records import Analysis
 
-_MAX_FINDINGS, _MAX_CAUSES, _MAX_ROWS, _MAX_PARAMETERS = 10, 12, 6, 20
+_MAX_FINDINGS, _MAX_CAUSES, _MAX_ROWS, _MAX_PARAMETERS, _MAX_SAVINGS = 10, 12, 6, 20, 12
 _CURVE_WIDTH = 60
 _LEVELS = "_.:-=+*#"
 
@@ -22,8 +22,8 @@ def table(rows: Sequence[Sequence[str]], align: str, indent: str = "  ") -> Iter
 
 
 def render(report: Analysis) -> str:
-    parts = (_findings(report), _summary(report), _collectives(report), _parameters(report))
-    return "\n\n".join(text for lines in parts if (text := "\n".join(lines)))
+    sections = (wording.refusal_lines, _findings, _summary, _savings, _collectives, _parameters)
+    return "\n\n".join(text for section in sections if (text := "\n".join(section(report))))
 
 
 def _rest(items: Sequence[object], shown: int, indent: str = "  ") -> list[str]:
@@ -49,6 +49,13 @@ def _curve(report: Analysis) -> str:
     heights = wording.memory_curve(report, fullest.stage, _CURVE_WIDTH)
     top = max(fullest.bytes_in_use, 1)
     return "".join(_LEVELS[round(height / top * (len(_LEVELS) - 1))] for height in heights)
+
+
+def _savings(report: Analysis) -> Iterator[str]:
+    for sentence, groups in wording.savings_by_kind(report):
+        yield sentence
+        yield from table([wording.saving_row(alike) for alike in groups[:_MAX_SAVINGS]], ">>><<<")
+        yield from _rest(groups, _MAX_SAVINGS)
 
 
 def _collectives(report: Analysis) -> Iterator[str]:

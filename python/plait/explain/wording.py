@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rich import filesize
 
-from plait.explain.records import Analysis, Collective, Parameter
+from plait.explain.records import Analysis, Collective, Parameter, Saving
 
 _T = TypeVar("_T")
 _MAX_CHARACTERS = 160
@@ -68,7 +68,7 @@ def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]
     return list(groups.values())
 
 
-def total(items: Iterable[Collective | Parameter]) -> int:
+def total(items: Iterable[Collective | Parameter | Saving]) -> int:
     return sum(item.bytes for item in items)
 
 
@@ -97,6 +97,36 @@ def collective_row(alike: list[Collective]) -> list[str]:
     return [f"{len(alike):,} x", size(first.bytes), first.tensor, change, folded(each.module for each in alike)]
 
 
+def refusal_lines(report: Analysis) -> list[str]:
+    return [plain(line) for line in (report.refusal or "").split("\n") if line]
+
+
+def savings_by_kind(report: Analysis) -> list[tuple[str, list[list[Saving]]]]:
+    """A sentence for each kind, with its savings in groups of one line and op. The most bytes come first."""
+    kinds = []
+    for kind, noun in (("recomputed", "op"), ("tiled", "loop"), ("offloaded", "tensor")):
+        if same := [each for each in report.savings if each.kind == kind]:
+            text = (
+                f"{kind.capitalize()}: {counted(len(same), noun)}, {size(total(same))}, at a cost of {_cost(same)}"
+            )
+            alike = grouped(same, lambda each: (each.line, each.op, each.tiles))
+            kinds.append((text, sorted(alike, key=total, reverse=True)))
+    return kinds
+
+
+def _cost(savings: list[Saving]) -> str:
+    return duration(sum(each.seconds for each in savings))
+
+
+def saving_row(alike: list[Saving]) -> list[str]:
+    """The bytes and the time are those of the whole group, and the module is the one with the most bytes."""
+    first = alike[0]
+    what = brief(first.op) + (f" in {first.tiles:,} tiles" if first.kind == "tiled" else "")
+    modules = sorted(grouped(alike, lambda each: _INDEX.sub("*", each.module)), key=total, reverse=True)
+    where = folded(each.module for each in modules[0]) + (f" and {len(modules) - 1:,} more" if modules[1:] else "")
+    return [f"{len(alike):,} x", size(total(alike)), _cost(alike), what, place(first.line), where]
+
+
 def like_parameters(report: Analysis) -> list[list[Parameter]]:
     groups = grouped(report.parameters, lambda each: (_INDEX.sub("*", each.name), each.shape, each.spec))
     return sorted(groups, key=total, reverse=True)
@@ -118,6 +148,7 @@ def figures(report: Analysis) -> dict[str, str]:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.counts.most_common())
     return {
         "Peak memory a device": size(report.peak_bytes),
+        **({"Host memory a device": size(report.host_bytes)} if report.host_bytes else {}),
         "Received by a device": size(report.bytes_received),
         f"Estimated time on {brief(report.hardware)}": duration(report.estimated_seconds),
         "Collectives": kinds or "none",

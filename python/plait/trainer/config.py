@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -52,7 +53,8 @@ class ModelSection(_Section):
 
 
 class DataSection(_Section):
-    files: Annotated[list[str], Field(min_length=1)]
+    #: Only `plait plan` does without.
+    files: Annotated[list[str], Field(min_length=1)] = []
     validation_files: list[str] = []
     text_field: str = "text"
     tokenizer: str | None = None
@@ -108,8 +110,14 @@ class TrainSection(_Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     dtype: Literal["float32", "bfloat16"] = "float32"
     activation_checkpointing: bool = False
+    memory_cap: Annotated[ByteSize, Field(gt=0, le=limits.MEMORY_BYTES)] | None = None
     validate_every: NonNegativeInt = 0
     validation_batches: NonNegativeInt = 0
+
+    @field_validator("memory_cap", mode="before")
+    @classmethod
+    def _takes_a_whole_float(cls, size: Any) -> Any:
+        return int(size) if isinstance(size, float) and size.is_integer() else size  # TOML reads 20e9 as a float
 
     @model_validator(mode="after")
     def _has_a_row_for_each_microbatch(self) -> Self:
@@ -136,16 +144,17 @@ class OutputSection(_Section):
 
 class Config(_Section):
     model: ModelSection
-    data: DataSection
+    data: DataSection = DataSection()
     mesh: MeshSection = MeshSection()
     train: TrainSection = TrainSection()
     output: OutputSection = OutputSection()
 
-    @model_validator(mode="after")
-    def _has_data_to_validate_on(self) -> Self:
+    def require_data(self) -> None:
+        """Training needs data, and a plan does not."""
+        if not self.data.files:
+            raise InputError("data.files is missing.")
         if (self.train.validate_every or self.train.validation_batches) and not self.data.validation_files:
-            raise ValueError("train.validate_every and train.validation_batches need data.validation_files")
-        return self
+            raise InputError("train.validate_every and train.validation_batches need data.validation_files.")
 
 
 _TYPES = {

@@ -16,12 +16,12 @@ def axis_sizes(section: MeshSection) -> dict[str, int]:
     return sizes
 
 
-def start_mesh(section: MeshSection) -> plait.Mesh:
+def start_mesh(section: MeshSection, memory_cap: int | None = None) -> plait.Mesh:
     """The mesh also knows `dp`, which splits a batch's rows; `dp_cp`, which splits its tokens; and `dp_shard_cp`,
     which splits the parameters."""
     try:
         sizes = axis_sizes(section)
-        plait.use_spmd(math.prod(sizes.values()) // _C.launched_process_count())
+        plait.use_spmd(math.prod(sizes.values()) // _C.launched_process_count(), memory_cap=memory_cap)
     except ValueError as error:
         raise InputError(str(error)) from None
     mesh = plait.make_mesh(**sizes)

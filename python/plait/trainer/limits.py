@@ -15,12 +15,15 @@ BATCH_TOKENS = 2**28
 MICROBATCHES = 2**14
 SAMPLE_TOKENS = 2**16
 DEVICES = 2**20
+MEMORY_BYTES = 2**62
 #: The devices of `cp`. Attention takes a step for each.
 RING_DEVICES = 2**10
 
 LAYERS = 2**11
 EXPERTS = 2**20
 MODULES = 2**18
+#: The logits of a microbatch are made a tile at a time, and may be this many times the devices' memory.
+LOGIT_TILES = 2**10
 #: Layers times microbatches, in a step that a plan compiles whole.
 PLANNED_LAYERS = 2**16
 

@@ -36,12 +36,13 @@ class _Run:
         """Everything that can refuse the run comes before the first change to an earlier one's results."""
         self.config, self.train = config, config.train
         self.folder = Path(config.output.dir).expanduser()
+        config.require_data()
         check_files([*config.data.files, *config.data.validation_files])
         check_tensorboard(config.output)
         check_architecture(config.model)
         self.tokenizer = load_tokenizer(config)
         self.model = build_model(config, self.tokenizer)
-        self.mesh = devices.start_mesh(config.mesh)
+        self.mesh = devices.start_mesh(config.mesh, self.train.memory_cap)
         self.microbatches = devices.microbatch_count(self.train, self.mesh["pp"].size(), self.mesh["dp"].size())
         check_memory(self.model, self.train, self.microbatches)
         self.is_first = plait.process_index() == 0

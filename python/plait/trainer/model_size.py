@@ -12,7 +12,7 @@ from torch import nn
 from transformers.utils import CONFIG_NAME, cached_file
 
 import plait
-from plait._hardware.machine import most_memory_of_a_device
+from plait._hardware.machine import host_memory_of_a_device, memory_of_a_device
 from plait.explain import wording
 from plait.trainer import limits
 from plait.trainer.config import InputError, ModelSection, TrainSection
@@ -71,17 +71,28 @@ def state_bytes(module: nn.Module) -> int:
 
 def check_memory(model: Any, train: TrainSection, microbatches: int) -> None:
     """It counts only what no mesh can do without, so it refuses no run that could fit."""
-    available = most_memory_of_a_device() * plait.global_runtime_device_count()
-    have = f"but the devices have {wording.size(available)} in all"
-    if (state := state_bytes(model) + sum(buffer.nbytes for buffer in model.buffers())) > available:
+    devices = plait.global_runtime_device_count()
+    available = max(memory_of_a_device(), train.memory_cap or 0) * devices
+    have, on_hosts = f"but the devices have {wording.size(available)} in all", host_memory_of_a_device() * devices
+    if (state := state_bytes(model) + sum(buffer.nbytes for buffer in model.buffers())) > available + on_hosts:
+        have += f", and their hosts {wording.size(on_hosts)}" if on_hosts else ""
         raise InputError(
             f"the model's weights, gradients and optimizer state need {wording.size(state)}, {have}. Use a smaller "
             "model, or more devices."
         )
     tokens = math.ceil(train.batch_size / microbatches) * train.seq_len
     logits = tokens * model.config.get_text_config().vocab_size * (2 if train.dtype == "bfloat16" else 4)
-    if logits > available:
+    if logits > available * limits.LOGIT_TILES:
         raise InputError(
-            f"the logits of a microbatch of {tokens:,} tokens need {wording.size(logits)}, {have}. Lower "
-            "train.batch_size or train.seq_len, or raise train.microbatches."
+            f"the logits of a microbatch of {tokens:,} tokens need {wording.size(logits)}, {have}, and the limit "
+            f"is {limits.LOGIT_TILES:,} times that. Lower train.batch_size or train.seq_len, or raise "
+            "train.microbatches."
         )
+
+
+def memory_advice(train: TrainSection) -> str:
+    """A sentence with the trainer's settings that would help a step that does not fit."""
+    remedies = ["a higher train.memory_cap"] if train.memory_cap else []
+    remedies += ["more devices along mesh.dp_shard or mesh.tp", "a smaller train.batch_size or train.seq_len"]
+    remedies += [] if train.dtype == "bfloat16" else ['train.dtype = "bfloat16"']
+    return f"In the trainer's settings, try {'; '.join(remedies)}; or fewer weights to train, with model.freeze."

@@ -19,14 +19,16 @@ def _shift_labels(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         kwargs["labels"] = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
-def _try(model: Any, ids: list[int]) -> tuple[torch.Tensor, float]:
+def _try(model: Any, ids: list[int], keeps_logits: bool = True) -> tuple[Any, float]:
     """The logits, and the loss of a row whose only label is its first."""
     row, labels = (
         torch.tensor([each], device=plait.device()) for each in (ids, ids[:1] + [IGNORED] * len(ids[1:]))
     )
     try:
         output = model(input_ids=row, labels=labels, use_cache=False)
-        return output.logits, output.loss.item()
+        logits, loss = output.logits if keeps_logits else None, output.loss
+        del output  # a long row's logits need not fit, unless they are still alive at the read
+        return logits, loss.item()
     except (torch.OutOfMemoryError, torch.distributed.DistError):
         raise
     except Exception as error:  # models have no common class for theirs
@@ -58,5 +60,5 @@ def make_causal(model: Any, seq_len: int) -> None:
 def check_a_whole_row(model: Any, seq_len: int) -> None:
     """Some models have a limit on the length that their configuration does not show."""
     model.eval()
-    _try(model, [model.config.get_text_config().vocab_size // 2] * seq_len)
+    _try(model, [model.config.get_text_config().vocab_size // 2] * seq_len, keeps_logits=False)
     model.train()

@@ -36,6 +36,11 @@ def microbatches(sizes: Sizes, train: TrainSection) -> int:
     return microbatch_count(train, sizes["pp"], sizes["dp_replicate"] * sizes["dp_shard"])
 
 
+def microbatch_rows(sizes: Sizes, train: TrainSection) -> list[int]:
+    count = microbatches(sizes, train)
+    return [len(range(first, train.batch_size, count)) for first in range(count)]
+
+
 def candidates(model: Any, layers: int, train: TrainSection, devices: int, hardware: Hardware) -> list[Sizes]:
     """Every stage has a layer, every device a row, `tp` whole heads within a host, and `ep` whole experts."""
     architecture = model.config.get_text_config()
@@ -69,5 +74,5 @@ def _has_needless_ring(sizes: Sizes, train: TrainSection) -> bool:
 
 
 def least_bytes(state_bytes: int, sizes: Sizes) -> int:
-    """No device can need less: only `dp_replicate` is sure to split no parameter."""
+    """Of a device's memory and its host's together. Only `dp_replicate` is sure to split no parameter."""
     return state_bytes * sizes["dp_replicate"] // math.prod(sizes.values())
