@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "compiler/lower/checks.h"
+#include "compiler/lower/slice_sums.h"
 #include "compiler/lower/pipeline.h"
 #include "compiler/spmd/decompose.h"
 #include "compiler/spmd/partition.h"
@@ -18,6 +19,8 @@ Graph checked(const char* stage, Graph graph) {
   verify(graph);
   return graph;
 }
+
+Graph prepared(Graph program) { return insert_checks(add_slices_in_place(std::move(program))); }
 
 }  // namespace
 
@@ -36,13 +39,13 @@ Graph distribute(Graph graph) {
 
 MemoryPlan lower(Graph program, const Target& target, const MemoryLimits& limits,
                  const std::vector<bool>& donated) {
-  MemoryPlan plan = plan_memory(insert_checks(std::move(program)), target, limits, donated);
+  MemoryPlan plan = plan_memory(prepared(std::move(program)), target, limits, donated);
   plan.schedule.graph = checked("optimised", std::move(plan.schedule.graph));
   return plan;
 }
 
 Schedule compile(Graph graph, const Target& target) {
-  Schedule made = plan_memory(insert_checks(distribute(std::move(graph))), target).schedule;
+  Schedule made = plan_memory(prepared(distribute(std::move(graph))), target).schedule;
   made.graph = checked("optimised", std::move(made.graph));
   return made;
 }

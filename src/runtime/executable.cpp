@@ -27,8 +27,8 @@ PreparedNode::Local localize(const Graph& program, const Node& node, int64_t dev
     local.idle |= has_empty_tile(result, device);
     local.result_shapes.push_back(local_shape(result.sharding, result.type.shape, device));
   }
-  // The bodies of a fused op are idle one by one.
-  local.idle &= !node.is(ops::kFused);
+  // The bodies of a fused op are idle one by one, and an empty tile leaves what the others have made.
+  local.idle &= !node.is(ops::kFused) && !node.is(ops::kPutTile) && !node.is(ops::kAddMatmul);
   return local;
 }
 

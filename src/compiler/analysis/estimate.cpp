@@ -70,6 +70,8 @@ class Simulation {
     int64_t on_host = 0;
     // The donated inputs that a first run still holds.
     int64_t held_longer = 0;
+    // What the allocator adds.
+    int64_t rounding = 0;
   };
 
   bool is_asynchronous() const { return cluster_.platform->is_asynchronous; }
@@ -85,6 +87,7 @@ class Simulation {
     for_holders(id, [&](int s, int64_t bytes) {
       Clock& clock = clocks_[s];
       program_.values[id].on_host ? clock.on_host += sign * pinned_bytes(bytes) : clock.in_use += sign * bytes;
+      if (!program_.values[id].on_host) clock.rounding += sign * (footprint_.bytes[id] - bytes);
       out_.stages[s].host_bytes = std::max(out_.stages[s].host_bytes, clock.on_host);
     });
   }
@@ -207,7 +210,7 @@ class Simulation {
         (node.is(ops::kFused) && node.scope.phase != Phase::update) ||
         std::ranges::any_of(node.operands, [&](ValueId id) -> bool { return is_held_longer_[owner_[id]]; });
     const int64_t most =
-        in_use + (may_copy ? reused : 0) + footprint_.allowance[n] + for_peers_[place] + clock.held_longer;
+        in_use + (may_copy ? reused : 0) + footprint_.allowance[n] + for_peers_[place] + clock.held_longer + clock.rounding + footprint_.scratch;
     if (most > totals.most_bytes) std::tie(totals.most_bytes, totals.fullest_node) = std::pair{most, n};
     totals.peak_bytes = std::max(totals.peak_bytes, in_use);
     if (traffic.kind != Collective::Kind::none) totals.bytes_received += traffic.bytes_received;

@@ -11,6 +11,10 @@ struct Footprint {
 
   // By value: the one whose buffer it is a view of, or itself.
   Shape owner;
+  // By value: the most that a buffer for it takes.
+  Shape bytes;
+  // What kernels keep for themselves from step to step.
+  int64_t scratch = 0;
   // By node: whether it is a reshape that copies; what its kernel takes beside its operands and results; and what
   // more it may take, in a library whose ways are not known.
   std::vector<bool> copies;

@@ -39,6 +39,7 @@ class Evictor {
       for (const int use : tenant(id).uses) due_[use].push_back(id);
     }
     stages_.resize(stages.size());
+    stages_[0].in_use = tenancy_.footprint.scratch;
     for (size_t i = 0; i < program.inputs.size(); ++i) {
       const ValueId id = states_[program.inputs[i]].current = program.inputs[i];
       states_[id].successor = successors[i] < 0 ? -1 : same_tensor(successors[i]);
@@ -60,7 +61,12 @@ class Evictor {
       } else if (tenant(tenancy_.owner(node.results[0])).is_resident) {
         name_of(node.results[0]);
       }
-      for (const ValueId id : std::exchange(due_[now_], {})) review(id);
+      const std::vector<ValueId> due = std::exchange(due_[now_], {});
+      for (const ValueId id : due) {
+        const std::vector<int>& uses = tenant(id).uses;
+        if (tenant(id).last_use() > now_) keep_sources(id, std::ranges::lower_bound(uses, now_, std::greater<>())[-1]);
+      }
+      for (const ValueId id : due) review(id);
     }
     write_outputs();
     insert_first_reloads();
@@ -218,18 +224,32 @@ class Evictor {
     hold_host(id, true);
   }
 
+  // Gives whether that is a new one.
+  bool add_use(ValueId id, int use) {
+    std::vector<int>& uses = tenant(id).uses;
+    const auto place = std::ranges::lower_bound(uses, use, std::greater<>());
+    if (place != uses.end() && *place == use) return false;
+    uses.insert(place, use);
+    due_[use].push_back(id);
+    if (tenant(id).on_host >= 0) hold_host(id, true);
+    return true;
+  }
+
+  // A tensor that has been given up may turn out not to be needed for another's sake. Its sources then wait for its
+  // next use.
+  void keep_sources(ValueId id, int use) {
+    if (tenant(id).is_resident || tenant(id).on_host >= 0) return;
+    for (const ValueId operand : program_.nodes[tenant(id).maker].operands) {
+      if (add_use(tenancy_.owner(operand), use)) keep_sources(tenancy_.owner(operand), use);
+    }
+  }
+
   void give_up(ValueId id, const Choice& choice) {
     if (choice.offloads) offload(id);
     release(id);
     for (const ValueId source : choice.chain.sources) {
-      Tenant& kept = tenant(source);
-      const auto place = std::ranges::lower_bound(kept.uses, choice.use, std::greater<>());
-      if (place == kept.uses.end() || *place != choice.use) {
-        kept.uses.insert(place, choice.use);
-        due_[choice.use].push_back(source);
-      }
-      kept.burden = std::max(kept.burden, choice.chain.seconds + tenant(id).burden);
-      if (kept.on_host >= 0) hold_host(source, true);
+      add_use(source, choice.use);
+      tenant(source).burden = std::max(tenant(source).burden, choice.chain.seconds + tenant(id).burden);
     }
     for (const ValueId source : choice.chain.revived) {
       admit(source);

@@ -31,8 +31,7 @@ Tenancy::Tenancy(const Graph& of, const std::vector<bool>& donated, const Cluste
     const Node& node = program.nodes[n];
     for (const ValueId id : node.results) {
       tenants[id].maker = n;
-      if (owner(id) == id && program.type(id).dtype != DType::absent)
-        tenants[id].bytes = local_bytes(program.values[id]);
+      if (owner(id) == id) tenants[id].bytes = footprint.bytes[id];
     }
     const double seconds = is_view(n)            ? 0
                            : footprint.copies[n] ? kernel_seconds(program, node, cluster)
@@ -52,7 +51,7 @@ Tenancy::Tenancy(const Graph& of, const std::vector<bool>& donated, const Cluste
   const int commit = last_commit_point(program);
   for (size_t i = 0; i < program.inputs.size(); ++i) {
     Tenant& input = tenants[program.inputs[i]];
-    input.bytes = local_bytes(program.values[program.inputs[i]]);
+    input.bytes = footprint.bytes[program.inputs[i]];
     input.held_until = donated[i] ? commit : count + 1;
   }
 }

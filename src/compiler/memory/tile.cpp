@@ -78,14 +78,16 @@ std::vector<bool> between(const Graph& program, const std::vector<bool>& ends, i
   return inside;
 }
 
-// Even tiles follow a reshape into rows and positions, and uneven ones serve where the rows have no such divisor.
-Shape counts_to_try(int64_t rows, int64_t ideal) {
+// A tile must hold whole rows of the batch, or a part of one. Even tiles come first, unless they are far larger.
+Shape counts_to_try(int64_t tokens, int64_t batch, int64_t ideal) {
+  if (tokens % batch != 0) batch = 1;
+  const int64_t length = tokens / batch;
   Shape counts;
   for (int64_t count = ideal; count > 1; --count) {
-    if (rows % count == 0) counts.push_back(count);
+    if (tokens % count == 0) counts.push_back(count);
   }
-  if (counts.empty() || 2 * counts[0] <= ideal)
-    counts.insert(counts.begin(), ceil_div(rows, ceil_div(rows, ideal)));
+  const int64_t uneven = ideal < batch ? ceil_div(batch, ceil_div(batch, ideal)) : batch * ceil_div(length, ceil_div(length, ideal / batch));
+  counts.insert(std::ranges::find_if(counts, [&](int64_t count) { return 2 * count <= uneven; }), uneven);
   return counts;
 }
 
@@ -106,8 +108,9 @@ std::optional<Rewritten> tile_heads(const Graph& whole, const Shape& shard, cons
   }
   const Node& head = program.nodes[heads.at(0)];
   const std::vector<bool> allowed = between(program, ends, product(program.type(head.results[0]).shape));
-  for (const int64_t count : counts_to_try(shard[0], tiles_for_logits(program, head, target.platform()))) {
-    const Loops loops(program, split_in_time(program, heads, allowed, {kInnerTime, count}, target.platform()));
+  const int64_t batch = local_batch(program);
+  for (const int64_t count : counts_to_try(shard[0], batch, tiles_for_logits(program, head, target.platform()))) {
+    const Loops loops(program, split_in_time(program, heads, batch, allowed, {kInnerTime, count}, target.platform()));
     if (2 * loops.largest_spill() >= product(shard)) continue;
     if (std::optional<Rewritten> tiled = loops.write(target.cluster)) return tiled;
   }
@@ -178,7 +181,7 @@ std::optional<Rewritten> tile_step(const Graph& whole, int64_t tiles, int most_l
     allowed.push_back(node.scope.phase != Phase::update);
     microbatches = std::max(microbatches, node.scope.microbatch + 1);
   }
-  const Loops loops(program, split_in_time(program, makers_of_activations(program), allowed, {kOuterTime, tiles},
+  const Loops loops(program, split_in_time(program, makers_of_activations(program), local_batch(program), allowed, {kOuterTime, tiles},
                                            target.platform()));
   return loops.count() / microbatches > most_loops ? std::nullopt : loops.write(target.cluster);
 }

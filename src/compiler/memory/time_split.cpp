@@ -25,28 +25,52 @@ int64_t tiles_in(const std::vector<Tiling>& tilings, const Axis& time) {
   return count;
 }
 
-// Every device then has the same tiles, and none of those is empty.
+// Whether a device's tiles make up its shard, and the largest shard has no empty one.
 bool is_regular(const Tiling& tiling, const Axis& time) {
   return std::ranges::all_of(tiling, [&](const SubDim& sub_dim) {
     const int64_t tiles = tile_count(sub_dim.axes);
-    const bool is_time_alone = tiles == tiles_in(Tiling{sub_dim}, time);
-    return is_time_alone ? tile_range(sub_dim.size, tiles, tiles - 1).size() > 0 : sub_dim.size % tiles == 0;
+    const int64_t in_time = tiles_in(Tiling{sub_dim}, time);
+    if (in_time == 1 || sub_dim.size % tiles == 0) return true;
+    if (in_time == tiles) return tile_range(sub_dim.size, tiles, tiles - 1).size() > 0;
+    return sub_dim.axes.back().base() == time.base() && ceil_div(sub_dim.size, tiles / in_time) % in_time == 0;
   });
 }
 
-// Time takes the major part of what a device has.
-std::optional<Tiling> with_time(const Tiling& tiling, int64_t size, const Axis& time) {
+// Otherwise a tile is not split over the devices as a tensor of its own would be.
+bool is_even_over_devices(const Tiling& tiling) {
+  return std::ranges::all_of(tiling, [](const SubDim& sub_dim) {
+    return std::ranges::all_of(sub_dim.axes, &Axis::is_time) || std::ranges::none_of(sub_dim.axes, &Axis::is_time) ||
+           sub_dim.size % tile_count(sub_dim.axes) == 0;
+  });
+}
+
+// Time takes the major part of what a device has. With more tiles than `rows`, each row is cut on its own.
+std::optional<Tiling> with_time(const Tiling& tiling, int64_t size, int64_t rows, const Axis& time) {
+  Tiling local;
+  for (const SubDim& sub_dim : tiling.empty() ? Tiling{{size}} : tiling) {
+    const int64_t tiles = tile_count(sub_dim.axes);
+    const bool has_rows = local.empty() && sub_dim.size > tiles * rows && sub_dim.size % (tiles * rows) == 0 && (time.size % rows == 0 || time.size < rows);
+    if (has_rows) {
+      local = {{tiles * rows, sub_dim.axes}, {sub_dim.size / (tiles * rows)}};
+    } else {
+      local.push_back(sub_dim);
+    }
+  }
   Tiling finer;
   Axes left{time};
-  const Tiling given = tiling.empty() ? Tiling{{size}} : tiling;
-  for (const SubDim& sub_dim : given) {
+  for (const SubDim& sub_dim : local) {
     const int64_t tiles = tile_count(sub_dim.axes);
-    if (sub_dim.size % tiles != 0) return std::nullopt;
-    const int64_t local = sub_dim.size / tiles;
-    const int64_t count = &sub_dim == &given.back() ? tile_count(left) : std::gcd(local, tile_count(left));
-    const auto [taken, rest] = split_axes(left, count).value();
-    finer.insert(finer.end(), {{tiles, sub_dim.axes}, {local, taken}});
-    left = rest;
+    const int64_t own = ceil_div(sub_dim.size, tiles);
+    const bool is_last = &sub_dim == &local.back() || (tile_count(left) < own && sub_dim.size % tiles == 0);
+    const int64_t count = is_last ? tile_count(left) : std::gcd(own, tile_count(left));
+    const auto parts = split_axes(left, count);
+    if (!parts) return std::nullopt;
+    if (sub_dim.size % tiles == 0) {
+      finer.insert(finer.end(), {{tiles, sub_dim.axes}, {own, parts->first}});
+    } else {
+      finer.push_back({sub_dim.size, sub_dim.axes + parts->first});
+    }
+    left = parts->second;
   }
   finer = canonical(finer);
   return is_regular(finer, time) ? std::optional(finer) : std::nullopt;
@@ -75,6 +99,11 @@ Rule rule_of_body(const Op& op, const FusionBody& body) {
     if (factors[r] == std::ssize(rule.factors)) rule.factors.push_back({1, Split::free});
     rule.factors.back().size *= body.rows[r].size;
   }
+  // A body that does not care where a row ends can be cut between columns too.
+  const int columns = static_cast<int>(rule.factors.size());
+  const int64_t width = std::ranges::max(body.ops, {}, [](const FusionBody::Op& each) { return each.width.size; }).width.size;
+  const bool counts = std::ranges::any_of(body.ops, [](const FusionBody::Op& each) { return each.code == ScalarOp::index || each.code == ScalarOp::bernoulli; });
+  rule.factors.push_back({width, body.by_rows() || counts ? Split::never : Split::free});
   int operand = 0;
   auto result = static_cast<int>(op.node().operands.size());
   for (const FusionBody::Op& each : body.ops) {
@@ -87,6 +116,7 @@ Rule rule_of_body(const Op& op, const FusionBody& body) {
         if (dim.empty() || dim.back() != factors[row]) dim.push_back(factors[row]);
       }
     }
+    if (width > 1 && each.width.size == width && rule.dims[slot].size() > each.rows.size()) rule.dims[slot].back() = {columns};
     for (int f = 0; each.code == ScalarOp::store && f < std::ssize(rule.factors); ++f) {
       if (!rule.has_factor(slot, f)) rule.factors[f].split = Split::never;
     }
@@ -94,7 +124,7 @@ Rule rule_of_body(const Op& op, const FusionBody& body) {
   return rule;
 }
 
-// `tilings` are by factor, and empty for those that stay as they are.
+// `tilings` are by factor, the columns last, and empty for those that stay as they are.
 FusionBody with_rows(FusionBody body, const std::vector<Tiling>& tilings) {
   const std::vector<int> factors = row_factors(body);
   std::vector<SubDim> rows;
@@ -109,6 +139,7 @@ FusionBody with_rows(FusionBody body, const std::vector<Tiling>& tilings) {
   }
   body.rows = std::move(rows);
   for (FusionBody::Op& op : body.ops) {
+    if (!tilings.back().empty() && op.width.size > 1) op.width.tiling = tilings.back();
     for (Shape& dims : op.rows) {
       for (const int64_t row : std::exchange(dims, {}))
         dims.insert(dims.end(), places[row].begin(), places[row].end());
@@ -132,12 +163,12 @@ class Spreader {
     }
   }
 
-  TimeSplit run(const std::vector<int>& seeds) {
+  TimeSplit run(const std::vector<int>& seeds, int64_t batch) {
     for (const int n : seeds) {
       const auto slot = static_cast<int>(program_.nodes[n].operands.size());
       const Value& value = program_.values[value_at(n, slot)];
       if (out_.nodes[n] || !allowed_[n] || value.type.rank() == 0) continue;
-      const std::optional<Tiling> rows = with_time(value.sharding.dims[0], value.type.shape[0], out_.time);
+      const std::optional<Tiling> rows = with_time(value.sharding.dims[0], value.type.shape[0], batch, out_.time);
       if (!rows) continue;
       Sharding wanted = value.sharding;
       wanted.dims[0] = *rows;
@@ -249,6 +280,7 @@ class Spreader {
         if (!has_time(dim)) continue;
         sharding.dims[d] = sharding_of(dim, tilings);
         if (!is_regular(sharding.dims[d], out_.time)) return std::nullopt;
+        if (node.is(ops::kReshard) && !is_even_over_devices(sharding.dims[d])) return std::nullopt;
       }
       const int64_t tiles = tiles_in(sharding.dims, out_.time);
       const DType dtype = value(slot).type.dtype;
@@ -282,9 +314,9 @@ class Spreader {
 
 bool TimeSplit::splits(const Sharding& sharding) const { return tiles_in(sharding.dims, time) > 1; }
 
-TimeSplit split_in_time(const Graph& program, const std::vector<int>& seeds, const std::vector<bool>& allowed,
+TimeSplit split_in_time(const Graph& program, const std::vector<int>& seeds, int64_t batch, const std::vector<bool>& allowed,
                         Axis time, const Platform& platform) {
-  return Spreader(program, allowed, time, platform).run(seeds);
+  return Spreader(program, allowed, time, platform).run(seeds, batch);
 }
 
 }  // namespace plait

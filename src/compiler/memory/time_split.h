@@ -24,10 +24,11 @@ struct TimeSplit {
 };
 
 // Cuts each device's rows of the first result of each of the `seeds`, which are nodes, into tiles. That spreads to
-// every `allowed` node that can follow, but not into the weights. With 2 tiles:
+// every `allowed` node that can follow, but not into the weights. `batch` is a device's rows of the batch, which a
+// seed may have merged with their positions. With 2 tiles:
 //
 //   %y: f32[8, 4] [8{2:1}, _] = aten::mm(%x, mat2=%w)    %x and %y become [8{2:1,2:time}, _], and %w stays whole
-TimeSplit split_in_time(const Graph& program, const std::vector<int>& seeds, const std::vector<bool>& allowed,
+TimeSplit split_in_time(const Graph& program, const std::vector<int>& seeds, int64_t batch, const std::vector<bool>& allowed,
                         Axis time, const Platform& platform);
 
 }  // namespace plait

@@ -73,20 +73,28 @@ std::optional<Rule> nll_loss(const Op& op) {
   return rule;
 }
 
+// Backward needs this. Since it comes from the targets alone, backward can begin before the last row is scored.
+Expr total_weight(const Op& op, Builder& builder, DType dtype) {
+  const Shape& shape = op.tensor("target").type.shape;
+  const Expr target = builder.operand("target").to(DType::int64);
+  const Builder::Arguments comparison{{"self", target}, {"other", op.integer("ignore_index")}};
+  const Expr counts = builder.call("aten::ne.Scalar", comparison, {{shape, DType::boolean}}, true)[0];
+  if (!op.tensor("weight")) return counts.to(dtype).sum(iota(shape.size())).reshape({});
+  // The loss itself checks the targets.
+  const Expr classes = target.zip("clamp_min", int64_t{0}, "min").zip("clamp_max", op.tensor("weight")[0].size - 1, "max");
+  const Builder::Arguments lookup{{"self", builder.wide("weight")}, {"dim", int64_t{0}}, {"index", classes.reshape({product(shape)})}};
+  const Expr weights = builder.call("aten::index_select", lookup, {{{product(shape)}, dtype}})[0];
+  builder.amend([](Call& call) { call.in_bounds = true; });
+  const Builder::Arguments masking{{"self", weights.reshape(shape)}, {"mask", counts.map("logical_not")}, {"value", int64_t{0}}};
+  return builder.call("aten::masked_fill.Scalar", masking, {{shape, dtype}})[0].sum(iota(shape.size())).reshape({});
+}
+
 std::vector<Expr> nll_sum_then_divide(const Op& op, Builder& builder) {
   const TensorType total{{}, accumulation_type(op.result().type.dtype)};
   const Builder::Arguments changes{
       {"reduction", kSum}, {"self", builder.wide("self")}, {"weight", builder.wide("weight")}};
   const std::vector<Expr> sums = builder.call_again(functional_name(op), changes, {total, total});
-  // Backward needs the count. One that comes from the targets alone lets it begin before the last row is scored.
-  const Expr target = builder.operand("target").to(DType::int64);
-  const Builder::Arguments comparison{{"self", target}, {"other", op.integer("ignore_index")}};
-  const Expr count = op.tensor("weight") || target.shape().empty()
-                         ? sums[1]
-                         : builder.call("aten::ne.Scalar", comparison, {{target.shape(), DType::boolean}}, true)[0]
-                               .to(total.dtype)
-                               .sum(iota(target.shape().size()))
-                               .reshape({});
+  const Expr count = op.tensor("target").rank() == 0 ? sums[1] : total_weight(op, builder, total.dtype);
   return {sums[0] / count, count};
 }
 

@@ -146,6 +146,11 @@ LazyPtr Recorder::upload(at::Tensor snapshot) {
 }
 
 LazyPtr Recorder::full(const TensorType& type, const c10::Scalar& value) {
+  // Autograd's zeros never change, and the compiler can spare them.
+  if (phase_ == Phase::backward && is_floating(type.dtype) && value.isIntegral(false) && value.equal(0)) {
+    const auto zeros = [](Signature&) { return Call{ops::kFull, {{"value", int64_t{0}}}}; };
+    return apply(signatures().own(ops::kFull, {}, type, {0}, zeros), {}, {});
+  }
   const auto make = [](Signature&) { return Call{ops::kFull, {{"value", Lifted{0}}}}; };
   return apply(signatures().own(ops::kFull, {}, type, {}, make), {}, {value});
 }

@@ -54,6 +54,7 @@ at::Tensor tile_of(const Frame& frame, at::Tensor shard, const Value& whole, con
 
 void put_tile(Frame& frame) {
   frame.results[0] = frame.operands.size() > 1 ? frame.operands[1] : frame.new_result();
+  if (frame.operands[0].numel() == 0) return;
   tile_of(frame, frame.results[0], frame.result_value(), frame.operand_value(0)).copy_(frame.operands[0]);
 }
 

@@ -70,9 +70,14 @@ class Timeline {
   void free(Usage& usage) {
     const std::scoped_lock lock(mutex_);
     join(usage.reads, usage.writes);
-    for (const StreamId stream : usage.recorded) usage.reads.erase(stream);
     join(streams_[usage.owner], done_);
-    if (!covers(streams_[usage.owner], usage.reads)) fail("memory is freed while another stream is using it");
+    // The allocator holds the memory back until each recorded stream has got this far, with all that it waited for.
+    Clock safe = streams_[usage.owner];
+    for (const StreamId stream : usage.recorded) {
+      usage.reads.erase(stream);
+      join(safe, streams_[stream]);
+    }
+    if (!covers(safe, usage.reads)) fail("memory is freed while another stream is using it");
   }
 
  private:
