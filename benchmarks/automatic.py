@@ -37,7 +37,7 @@ def choose_for_8b() -> str:
     seconds = time.perf_counter() - start
     program, layer = _C.end_dry_run()[-1], model.model.layers[1]
     specs = [chosen and chosen["spec"] for chosen in program.inputs_of([*layer.mlp.parameters()], [mesh])]
-    peak = program.estimate(cluster, [mesh], False)["stages"][0]["peak_bytes"]
+    peak = program.estimate(cluster, [mesh], False, 0)["stages"][0]["peak_bytes"]
     return (
         f"Llama 8B on 4 x 2 x 4: chosen in {seconds:.1f} s. An MLP gets {specs}, with {peak / 1e9:.0f} GB a device."
     )

@@ -112,27 +112,6 @@ def forecaster(options: list[str], adapt: Callable[[Any], object] = id) -> Forec
     return Forecaster(model, config.train, plait.Hardware.load("h100"))
 
 
-def extrapolation() -> None:
-    def row(size: str, sizes: dict[str, int], **train: object) -> list[str]:
-        each, mesh = forecaster(overrides(size, **train)), MeshSection(**sizes).model_dump()
-        short, whole = each.forecast(mesh), each.forecast(mesh, whole=True)
-        errors = [
-            getattr(short, key) / getattr(whole, key) - 1
-            for key in ("step_seconds", "peak_bytes", "bytes_received")
-        ]
-        about = ", ".join(f"{axis}={count}" for axis, count in sizes.items())
-        return [size, about, str(whole.microbatches), *(f"{error:+.1%}" for error in errors)]
-
-    rows = (
-        functools.partial(row, "70B", {"dp_shard": 256}),
-        functools.partial(row, "70B", {"dp_replicate": 4, "dp_shard": 16, "tp": 4}),
-        functools.partial(row, "8B", {"dp_shard": 8, "cp": 2}, batch_size=24, microbatches=3),
-        functools.partial(row, "8B", {"pp": 2, "dp_shard": 4, "tp": 2}, batch_size=16),
-        functools.partial(row, "8B", {"pp": 4, "dp_replicate": 2}, batch_size=12, activation_checkpointing=False),
-    )
-    show(["Model", "Mesh", "Microbatches", "Time", "Peak memory", "Traffic"], (each() for each in rows))
-
-
 def selective_contexts() -> Any:
     """torchtitan's choice: keep attention's result and every second product, and compute the rest again."""
     products = {False: 0, True: 0}
@@ -154,7 +133,7 @@ def torchtitan() -> None:
         cells = [str(devices), f"{TORCHTITAN[devices]:,}"]
         for checkpoints, adapt in ((False, selective), (True, id), (False, id)):
             each = forecaster(overrides("8B", batch_size=2 * devices, activation_checkpointing=checkpoints), adapt)
-            found = each.forecast(MeshSection(dp_shard=devices).model_dump(), whole=True)
+            found = each.forecast(MeshSection(dp_shard=devices).model_dump())
             cells.append(f"{2 * 8192 / found.step_seconds:,.0f} ({found.peak_bytes / 2**30:.0f} GiB)")
         return cells
 
@@ -163,7 +142,7 @@ def torchtitan() -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (accuracy, scale, extrapolation, torchtitan)}
+    tables = {table.__name__: table for table in (accuracy, scale, torchtitan)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     for name in parser.parse_args().tables:

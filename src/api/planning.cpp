@@ -23,7 +23,8 @@ int64_t resident_bytes(const PlannedProgram& planned) {
   int64_t bytes = 0;
   for (size_t i = 0; i < planned.inputs.size(); ++i) {
     const Value& input = planned.program.values[planned.program.inputs[i]];
-    if (planned.inputs[i]->buffer && input.sharding.stage.has(0)) bytes += local_bytes(input);
+    if (planned.inputs[i]->buffer && !planned.inputs[i]->buffer->on_host && input.sharding.stage.has(0))
+      bytes += local_bytes(input);
   }
   return bytes;
 }

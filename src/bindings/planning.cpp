@@ -91,7 +91,7 @@ py::dict estimate_program(const PlannedProgram& planned, const Cluster& cluster,
       "seconds"_a = estimated.seconds, "nodes"_a = program.nodes.size(), "stages"_a = stages_of(estimated),
       "events"_a = events,
       "host_bytes"_a = estimated.most(&Estimate::OfStage::host_bytes) + (plan.offloads_idle ? held_bytes : 0),
-      "savings"_a = savings_of(plan),
+      "offloads_idle"_a = plan.offloads_idle, "savings"_a = savings_of(plan),
       "refusal"_a = plan.refusal.empty() ? std::nullopt : std::optional(plan.refusal),
       "collectives"_a = with_events ? collectives_of(program, Blame(planned.program), meshes) : py::list());
 }

@@ -4,8 +4,8 @@
 #include <iostream>
 
 #include "compiler/lower/checks.h"
-#include "compiler/lower/slice_sums.h"
 #include "compiler/lower/pipeline.h"
+#include "compiler/lower/slice_sums.h"
 #include "compiler/spmd/decompose.h"
 #include "compiler/spmd/partition.h"
 #include "compiler/spmd/simplify.h"

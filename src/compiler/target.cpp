@@ -15,12 +15,11 @@ const Platform kCpu{.name = "CPU",
                     .shares_memory = true,
                     .max_row_width = 1 << 17,
                     .max_resident_width = 1 << 17,
-                    .recomputes = false,
                     .batch_bytes = 0,
                     .convolution_copies = true,
                     .widens_statistics = false,
                     .lag = 2e-4,
-                    .tile_rows = 128,
+                    .tile_rows = 256,
                     .tile_bytes = 4 << 20};
 
 // One block of threads takes a row, and keeps its sums over columns in registers.
@@ -29,7 +28,6 @@ const Platform kCuda{.name = "GPU",
                      .shares_memory = false,
                      .max_row_width = 1 << 20,
                      .max_resident_width = 1 << 13,
-                     .recomputes = true,
                      .batch_bytes = 128 << 20,
                      .convolution_copies = false,
                      .widens_statistics = true,
@@ -38,7 +36,9 @@ const Platform kCuda{.name = "GPU",
                      .offloads = true,
                      .fuses_attention_dropout = true,
                      .tile_rows = 4096,
-                     .tile_bytes = 256 << 20};
+                     .tile_bytes = 256 << 20,
+                     .block_bytes = 512,
+                     .scratch_bytes = 1 << 18};
 
 // A message between processes costs about as much as sending 2 MiB. Within one it costs nothing.
 Target::Target(const Platform& platform, int64_t devices_per_process, int64_t processes)

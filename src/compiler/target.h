@@ -17,8 +17,6 @@ struct Platform {
   // The longest row of a fused op that cares where rows end, and of one that reduces both rows and columns.
   int64_t max_row_width;
   int64_t max_resident_width;
-  // Whether working a pointwise result out again costs less than reading it.
-  bool recomputes;
   // How many bytes of results may be made early, so that their ops share a launch. With 0, none do.
   int64_t batch_bytes;
   // A convolution copies its tensors into a layout of its own.
@@ -36,6 +34,9 @@ struct Platform {
   // A matmul keeps its speed on a tile in time with this many rows, and this many bytes in its result.
   int64_t tile_rows = 1;
   int64_t tile_bytes = 1;
+  // The allocator gives whole blocks, and kernels keep this much for themselves from step to step.
+  int64_t block_bytes = 1;
+  int64_t scratch_bytes = 0;
 };
 
 extern const Platform kCpu;

@@ -63,9 +63,7 @@ class Estimator:
     def program(self, program: _C.Program, untouched_bytes: int) -> ProgramEstimate:
         cluster = cluster_of(self.hardware, self.devices)
         figures = program.estimate(cluster, self.meshes, self.with_events, untouched_bytes)
-        # A plan that fits only without the untouched tensors has moved them to the host.
-        is_alone = not figures["refusal"] and untouched_bytes + _peak_bytes(figures) > self.hardware.memory_bytes
-        return ProgramEstimate(figures, 0 if is_alone else untouched_bytes)
+        return ProgramEstimate(figures, 0 if figures["offloads_idle"] else untouched_bytes)
 
     def step(self, programs: Sequence[_C.Program], held_bytes: int) -> StepEstimate:
         """`held_bytes` is a device's memory as the step begins. A program starts with what the last one left."""
@@ -74,7 +72,7 @@ class Estimator:
             readable = program.resident_bytes() + made
             estimate = self.program(program, least := max(held_bytes - readable, 0))
             # Only the estimate tells how much of the earlier programs' results this one reads.
-            inputs = estimate.figures["stages"][0]["input_bytes"] + estimate.figures["host_bytes"]
+            inputs = estimate.figures["stages"][0]["input_bytes"]
             if (untouched := held_bytes - min(readable, inputs)) > least:
                 estimate = self.program(program, untouched)
             estimates.append(estimate)

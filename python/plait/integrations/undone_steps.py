@@ -59,8 +59,12 @@ class _History:
     def __init__(self, optimizer: Optimizer) -> None:
         self._steps: deque[_Step] = deque(maxlen=_KEPT_STEPS)
         self._failures = len(_C.progress()[1])
-        optimizer.register_state_dict_pre_hook(self._take_back)
+        self._hook = optimizer.register_state_dict_pre_hook(self._take_back)
         optimizer.register_load_state_dict_pre_hook(lambda *_: self._steps.clear())
+
+    def is_attached(self) -> bool:
+        """`explain` takes back the hooks that its dry run has added."""
+        return self._hook.id in (self._hook.hooks_dict_ref() or ())
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._take_back(optimizer)
@@ -89,7 +93,7 @@ _histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDict
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    if optimizer not in _histories:
+    if optimizer not in _histories or not _histories[optimizer].is_attached():
         if not any(p.device.type == "plait" for group in optimizer.param_groups for p in group["params"][:1]):
             return
         _histories[optimizer] = _History(optimizer)

@@ -20,7 +20,7 @@ class Simulation {
         cluster_(cluster),
         footprint_(program, *cluster.platform),
         owner_(footprint_.owner),
-        for_peers_(held_for_peers(program, order, cluster)),
+        for_peers_(held_for_peers(program, order, footprint_, cluster)),
         commits_late_(std::ranges::count(order, Instruction::Kind::late_commit, &Instruction::kind) > 0),
         holders_(program_.values.size()),
         ready_(program_.values.size()) {
@@ -209,8 +209,8 @@ class Simulation {
     const bool may_copy =
         (node.is(ops::kFused) && node.scope.phase != Phase::update) ||
         std::ranges::any_of(node.operands, [&](ValueId id) -> bool { return is_held_longer_[owner_[id]]; });
-    const int64_t most =
-        in_use + (may_copy ? reused : 0) + footprint_.allowance[n] + for_peers_[place] + clock.held_longer + clock.rounding + footprint_.scratch;
+    const int64_t most = in_use + (may_copy ? reused : 0) + footprint_.allowance[n] + for_peers_[place] +
+                         clock.held_longer + clock.rounding + cluster_.platform->scratch_bytes;
     if (most > totals.most_bytes) std::tie(totals.most_bytes, totals.fullest_node) = std::pair{most, n};
     totals.peak_bytes = std::max(totals.peak_bytes, in_use);
     if (traffic.kind != Collective::Kind::none) totals.bytes_received += traffic.bytes_received;

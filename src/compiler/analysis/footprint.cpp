@@ -11,10 +11,6 @@
 namespace plait {
 namespace {
 
-// Queued kernels get their memory from PyTorch's caching allocator, in blocks. Those that sum over rows keep counters.
-constexpr int64_t kBlockBytes = 512;
-constexpr int64_t kCounterBytes = 1 << 18;
-
 struct Workspace {
   int64_t expected = 0;
   int64_t allowance = 0;
@@ -141,9 +137,8 @@ Footprint::Footprint(const Graph& program, const Platform& platform)
   for (size_t id = 0; id < program.values.size(); ++id) {
     const DType dtype = program.values[id].type.dtype;
     const int64_t exact = dtype == DType::absent ? 0 : product(layouts.shards[id].sizes) * element_bytes(dtype);
-    bytes.push_back(platform.is_asynchronous ? ceil_div(exact, kBlockBytes) * kBlockBytes : exact);
+    bytes.push_back(ceil_div(exact, platform.block_bytes) * platform.block_bytes);
   }
-  scratch = platform.is_asynchronous ? kCounterBytes : 0;
   for (size_t n = 0; n < program.nodes.size(); ++n) {
     const Node& node = program.nodes[n];
     if (is_view(node)) {

@@ -13,8 +13,6 @@ struct Footprint {
   Shape owner;
   // By value: the most that a buffer for it takes.
   Shape bytes;
-  // What kernels keep for themselves from step to step.
-  int64_t scratch = 0;
   // By node: whether it is a reshape that copies; what its kernel takes beside its operands and results; and what
   // more it may take, in a library whose ways are not known.
   std::vector<bool> copies;

@@ -6,42 +6,63 @@
 #include "compiler/analysis/cost.h"
 
 namespace plait {
+namespace {
 
-Shape held_for_peers(const Graph& program, const std::vector<Instruction>& order, const Cluster& cluster) {
+struct Started {
+  size_t place = 0;
+  // No peer can have started it before this device got here.
+  size_t earliest = 0;
+  int64_t received = 0;
+};
+
+struct Unread {
+  size_t place;
+  int64_t bytes;
+};
+
+}  // namespace
+
+Shape held_for_peers(const Graph& program, const std::vector<Instruction>& order, const Footprint& footprint,
+                     const Cluster& cluster) {
   using enum Instruction::Kind;
-  // On CPUs, the messages of all the devices of a process land in the first one's memory.
   const bool has_messages = cluster.devices > cluster.devices_per_host;
-  const int64_t landing = cluster.platform->shares_memory ? cluster.devices_per_host : 1;
-  struct Started {
-    size_t place = 0;
-    // No peer can have started it before this device got here.
-    size_t earliest = 0;
-    int64_t message_bytes = -1;
-  };
+  const bool is_queued = cluster.platform->is_asynchronous;
+  // A weight is in memory anyway.
+  std::vector<bool> stays(program.values.size());
+  for (const ValueId id : program.inputs) stays[id] = program.values[id].parameter;
   std::vector<Started> started(program.nodes.size());
-  std::deque<std::pair<size_t, int64_t>> unread;
+  std::deque<Unread> unread;
   Shape changes(order.size() + 1);
+  const auto hold = [&](size_t from, size_t to, int64_t bytes) {
+    changes[from] += bytes;
+    changes[to + 1] -= bytes;
+  };
   size_t awaited = 0;
   for (size_t place = 0; place < order.size(); ++place) {
     const auto [kind, n] = order[place];
     if ((kind != start && kind != done) || collective_of(program.nodes[n]) == nullptr) continue;
     const Node& node = program.nodes[n];
     if (kind == start) {
-      const int64_t received = traffic_of(program, node).bytes_received;
-      if (received > 0) started[n] = {place, awaited, has_messages ? received : 0};
+      started[n] = {place, awaited, traffic_of(program, node).bytes_received};
       continue;
     }
-    const auto [began, earliest, message] = started[n];
-    if (message < 0) continue;
-    for (; !unread.empty() && unread.front().first < began; unread.pop_front())
-      changes[place + 1] -= unread.front().second;
-    // What comes in, and its bucket; and the same for what goes out.
-    changes[earliest] += 2 * message * landing;
-    changes[place + 1] -= 2 * message * landing;
-    changes[began] += 2 * message;
-    const int64_t source = local_bytes(program.values[node.operands[0]]);
-    changes[place + 1] += source;
-    unread.emplace_back(place, source + 2 * message);
+    const auto [began, earliest, received] = started[n];
+    if (received == 0) continue;
+    const auto is_read = [&, began = began](const Unread& source) {
+      return source.place < began &&
+             (!is_queued || unread.size() > kMostLentTensors + 1 || cluster.devices_per_host == 1);
+    };
+    for (; !unread.empty() && is_read(unread.front()); unread.pop_front())
+      changes[place + 1] -= unread.front().bytes;
+    // Each message is held twice, alone and in its bucket. On CPUs, all of a process's land in one device's memory.
+    const int64_t messages = has_messages ? 2 * received : 0;
+    is_queued ? hold(began, place, messages) : hold(earliest, place, messages * cluster.devices_per_host);
+    const int64_t sent = is_queued ? 0 : messages;
+    const auto source = static_cast<ValueId>(footprint.owner[node.operands[0]]);
+    const int64_t lent = stays[source] ? 0 : footprint.bytes[source];
+    changes[began] += sent;
+    changes[place + 1] += lent;
+    unread.push_back({place, lent + sent});
     awaited = std::max(awaited, began);
   }
   std::partial_sum(changes.begin(), changes.end(), changes.begin());

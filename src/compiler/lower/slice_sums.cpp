@@ -25,12 +25,15 @@ Graph add_slices_in_place(Graph program) {
   const std::vector<Node> nodes = std::exchange(program.nodes, {});
   std::vector<const Node*> makers(program.values.size());
   const auto padding_of = [&](const Node& sum) -> const Node* {
-    const bool adds = sum.scope.phase == Phase::backward && sum.operands.size() == 2 && op_family(sum.call->op) == "add";
+    const bool adds =
+        sum.scope.phase == Phase::backward && sum.operands.size() == 2 && op_family(sum.call->op) == "add";
     const Node* padding = adds ? makers[sum.operands[1]] : nullptr;
     if (padding == nullptr || !padding->is(ops::kUpdateSlice)) return nullptr;
     const Node* zeros = makers[padding->operands[0]];
     const Value& total = program.values[sum.results[0]];
-    const auto is_like_total = [&](ValueId id) { return program.type(id) == total.type && program.values[id].sharding == total.sharding; };
+    const auto is_like_total = [&](ValueId id) {
+      return program.type(id) == total.type && program.values[id].sharding == total.sharding;
+    };
     const bool suits = zeros != nullptr && zeros->is(ops::kFull) && Op(program, *zeros).integer("value", 1) == 0 &&
                        std::ranges::all_of(sum.operands, is_like_total) &&
                        kLeastSlices * program.type(padding->operands[1]).bytes() <= total.type.bytes();

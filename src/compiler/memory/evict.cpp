@@ -14,8 +14,9 @@ namespace {
 
 // A tensor that is needed again within this share of the step is hardly worth giving up.
 constexpr double kNear = 0.04;
-// A weight comes back for forward, backward and the update.
-constexpr double kTripsOfAWeight = 3;
+// A tensor goes to the host and back. A weight comes for forward, backward and the update, and then goes.
+constexpr double kTrips = 2;
+constexpr double kTripsOfAWeight = 4;
 // Past this many times its nodes, a program is given up on.
 constexpr size_t kMostGrowth = 6;
 
@@ -30,7 +31,7 @@ class Evictor {
         count_(static_cast<int>(program.nodes.size())),
         states_(program.values.size()),
         due_(count_ + 2),
-        out_{program.without_nodes()} {
+        out_{{program.without_nodes()}} {
     std::vector<Stage> stages{{}};
     for (ValueId id = 0; id < std::ssize(states_); ++id) {
       const Stage& stage = program.values[id].sharding.stage;
@@ -39,7 +40,7 @@ class Evictor {
       for (const int use : tenant(id).uses) due_[use].push_back(id);
     }
     stages_.resize(stages.size());
-    stages_[0].in_use = tenancy_.footprint.scratch;
+    stages_[0].in_use = cluster.platform->scratch_bytes;
     for (size_t i = 0; i < program.inputs.size(); ++i) {
       const ValueId id = states_[program.inputs[i]].current = program.inputs[i];
       states_[id].successor = successors[i] < 0 ? -1 : same_tensor(successors[i]);
@@ -53,7 +54,7 @@ class Evictor {
     }
   }
 
-  Rewritten run() {
+  Evicted run() {
     for (; now_ < count_; ++now_) {
       const Node& node = program_.nodes[now_];
       if (!tenancy_.is_view(now_)) {
@@ -64,7 +65,8 @@ class Evictor {
       const std::vector<ValueId> due = std::exchange(due_[now_], {});
       for (const ValueId id : due) {
         const std::vector<int>& uses = tenant(id).uses;
-        if (tenant(id).last_use() > now_) keep_sources(id, std::ranges::lower_bound(uses, now_, std::greater<>())[-1]);
+        if (tenant(id).last_use() > now_)
+          keep_sources(id, std::ranges::lower_bound(uses, now_, std::greater<>())[-1]);
       }
       for (const ValueId id : due) review(id);
     }
@@ -187,9 +189,9 @@ class Evictor {
     const int64_t taken = own.maker < 0 ? stage(id).host_peak : stage(id).on_host;
     const bool has_room = own.on_host >= 0 || taken + pinned_bytes(own.bytes) <= budget_.host;
     if (cluster_.platform->offloads && has_room && !(now_ == count_ && states_[id].is_viewed_by_output)) {
-      const double trips = own.on_host >= 0                                 ? 0.5
+      const double trips = own.on_host >= 0                                 ? 1
                            : own.maker < 0 && program_.values[id].parameter ? kTripsOfAWeight
-                                                                            : 1;
+                                                                            : kTrips;
       best = {score(trips * transfer_seconds(own.bytes, cluster_), own.bytes, use), use, true};
     }
     if (std::optional<Chain> chain = own.on_host < 0 && use < count_ ? tenancy_.chain(id, use) : std::nullopt) {
@@ -208,7 +210,7 @@ class Evictor {
             .nodes[own.maker >= 0 ? own.maker : std::clamp(own.last_use(), std::min(now_, count_ - 1), count_ - 1)];
     if (states_[id].home < 0)
       out_.savings.emplace_back(Saving::Kind::offloaded, about, own.bytes,
-                                2 * transfer_seconds(own.bytes, cluster_));
+                                kTrips * transfer_seconds(own.bytes, cluster_));
     if (own.maker >= 0) {
       Node node =
           node_for(about, states_[id].home < 0 ? offload_ : write_back_, {states_[id].current}, {own.on_host});
@@ -257,21 +259,22 @@ class Evictor {
     }
   }
 
-  // Stage 0 stands for what every stage has.
+  // The stage that decides whether a tensor of the stage `on` fits. Stage 0 stands for what every stage has.
+  size_t fullest_of(size_t on) const {
+    if (on > 0 || stages_.size() == 1) return on;
+    return std::ranges::max_element(stages_.begin() + 1, stages_.end(), {}, &OfStage::in_use) - stages_.begin();
+  }
+  int64_t in_use_on(size_t s) const { return stages_[0].in_use + (s > 0 ? stages_[s].in_use : 0); }
+
   void make_room(size_t on, int64_t bytes) {
-    const auto fullest = [&] {
-      size_t most = on;
-      for (size_t s = 1; on == 0 && s < stages_.size(); ++s)
-        most = most == 0 || stages_[s].in_use > stages_[most].in_use ? s : most;
-      return most;
-    };
-    for (size_t s = fullest(); nodes().size() < kMostGrowth * program_.nodes.size() + 64; s = fullest()) {
-      if (stages_[0].in_use + (s > 0 ? stages_[s].in_use : 0) + bytes <= budget_.device) return;
+    while (in_use_on(fullest_of(on)) + bytes > budget_.device &&
+           nodes().size() < kMostGrowth * program_.nodes.size() + 64) {
+      const size_t s = fullest_of(on);
       std::priority_queue<Candidate>& own = stages_[s].candidates;
       std::priority_queue<Candidate>& shared = stages_[0].candidates;
       std::priority_queue<Candidate>& from =
           own.empty() || (!shared.empty() && own.top() < shared.top()) ? shared : own;
-      if (from.empty()) return;
+      if (from.empty()) break;
       const auto [known, id, nomination] = from.top();
       from.pop();
       // One that is pinned is nominated again afterwards.
@@ -280,6 +283,7 @@ class Evictor {
       if (!choice) continue;
       choice->score > 1.05 * known ? from.push({choice->score, id, nomination}) : give_up(id, *choice);
     }
+    out_.peak_bytes = std::max(out_.peak_bytes, in_use_on(fullest_of(on)) + bytes);
   }
 
   // For a value whose buffer is resident.
@@ -407,14 +411,14 @@ class Evictor {
   // By node: the buffers to look at again after it.
   std::vector<std::vector<ValueId>> due_;
   std::map<ValueId, ValueId> offloaded_inputs_;
-  Rewritten out_;
+  Evicted out_;
   int now_ = 0;
 };
 
 }  // namespace
 
-Rewritten evict(const Graph& program, const std::vector<bool>& donated, const std::vector<ValueId>& successors,
-                Budget budget, const Cluster& cluster) {
+Evicted evict(const Graph& program, const std::vector<bool>& donated, const std::vector<ValueId>& successors,
+              Budget budget, const Cluster& cluster) {
   return Evictor(program, donated, successors, budget, cluster).run();
 }
 

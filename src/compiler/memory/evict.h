@@ -11,6 +11,11 @@ struct Budget {
   int64_t host;
 };
 
+struct Evicted : Rewritten {
+  // The most that it has had on a device. The schedule's overlap adds to that.
+  int64_t peak_bytes = 0;
+};
+
 // Goes through the program in order. Whenever a node would pass the budget, it gives up the tensors that cost least
 // to get back, for their bytes and for how long they are not needed. Just before a tensor's next reader, the nodes
 // that made it run again, or it comes back from the host. With room for two of the three:
@@ -24,7 +29,7 @@ struct Budget {
 // An input that is offloaded lies on the host from the start, and the output that is its next value ends there, so
 // every step finds the state where it needs it. `successors` has those outputs by input, or -1. If nothing more can
 // be given up, the result passes the budget.
-Rewritten evict(const Graph& program, const std::vector<bool>& donated, const std::vector<ValueId>& successors,
-                Budget budget, const Cluster& cluster);
+Evicted evict(const Graph& program, const std::vector<bool>& donated, const std::vector<ValueId>& successors,
+              Budget budget, const Cluster& cluster);
 
 }  // namespace plait

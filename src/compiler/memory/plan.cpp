@@ -1,9 +1,12 @@
 #include "compiler/memory/plan.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "compiler/analysis/blame.h"
 #include "compiler/analysis/estimate.h"
+#include "compiler/analysis/footprint.h"
 #include "compiler/lower/fusion/batch.h"
 #include "compiler/lower/fusion/fuse.h"
 #include "compiler/lower/ragged_matmuls.h"
@@ -50,6 +53,20 @@ std::vector<ValueId> successors_of(const Graph& program) {
       successors[input] = id;
   }
   return successors;
+}
+
+// The bytes that no plan can go below.
+int64_t largest_kernel(const Graph& program, const Platform& platform) {
+  const Footprint footprint(program, platform);
+  int64_t largest = 0;
+  for (size_t n = 0; n < program.nodes.size(); ++n) {
+    const Node& node = program.nodes[n];
+    int64_t bytes = footprint.workspace[n] + footprint.allowance[n];
+    for (const ValueId id : node.operands) bytes += footprint.bytes[id];
+    for (const ValueId id : node.results) bytes += is_view(node) ? 0 : footprint.bytes[id];
+    if (node.scope.phase != Phase::update) largest = std::max(largest, bytes);
+  }
+  return largest;
 }
 
 struct Candidate {
@@ -122,14 +139,19 @@ class Planner {
     consider_evicting(free);
 
     // Tiles of positions, or of what lies between two batch norms, shrink what a single layer needs.
-    int64_t smallest = best_.value().fullest.most_bytes;
-    for (int64_t count = tiled ? 2 * rows : 2; !fits(best_.value()) && count <= most_tiles; count *= 2) {
+    int64_t largest = std::numeric_limits<int64_t>::max();
+    for (int64_t count = tiled ? 2 * rows : 2; !fits(best_.value()) && count <= most_tiles;
+         count *= count < 8 ? 2 : 4) {
       std::optional<Rewritten> written = tile_step(fused_, count, std::numeric_limits<int>::max(), target_);
       if (!written) break;
-      consider_evicting(measured(scheduled(ordered(std::move(*written))), donated_));
-      if (count > 4 && 20 * best_.value().fullest.most_bytes > 19 * smallest) break;
-      smallest = best_.value().fullest.most_bytes;
+      Candidate next = measured(scheduled(ordered(std::move(*written))), donated_);
+      // More tiles are no use once the largest kernel is one that they do not split.
+      const int64_t kernel = largest_kernel(next.schedule.graph, target_.platform());
+      if (kernel < budget.device) consider_evicting(next);
+      if (kernel >= std::exchange(largest, kernel) && count > 4) break;
+      tiled = std::move(next);
     }
+    if (!fits(best_.value())) consider_more_room(tiled ? *tiled : free);
     return std::move(best_.value());
   }
 
@@ -162,33 +184,54 @@ class Planner {
     if (!best_ || rank(candidate) < rank(*best_)) best_ = std::move(candidate);
   }
 
-  void consider_evicting(const Candidate& start) {
-    consider(start);
-    if (fits(start)) return;
-    // A launch that many tensors share needs them all at once.
-    const Graph& whole = start.schedule.graph;
+  // What `evict` starts from. A launch that many tensors share would need them all at once.
+  Graph taken_apart(const Graph& whole) const {
     Graph program = split_launches(whole, [&](const Node& node) {
       int64_t bytes = 0;
       for (const ValueId id : node.operands) bytes += local_bytes(whole.values[id]);
       return 64 * bytes > budget_.device;
     });
     if (std::optional<Graph> early = update_early(program)) program = std::move(*early);
-    program = with_every_line(std::move(program));
-    int64_t room = budget_.device;
-    int64_t last = std::numeric_limits<int64_t>::max();
-    for (int round = 0; round < kRounds; ++round) {
-      Rewritten evicted = evict(program, donated_, successors_, {room, budget_.host}, target_.cluster);
-      evicted.savings.insert(evicted.savings.begin(), start.savings.begin(), start.savings.end());
+    return with_every_line(std::move(program));
+  }
+
+  Evicted evicted_from(const Graph& program, const Candidate& start, int64_t room) const {
+    Evicted evicted = evict(program, donated_, successors_, {room, budget_.host}, target_.cluster);
+    evicted.savings.insert(evicted.savings.begin(), start.savings.begin(), start.savings.end());
+    return evicted;
+  }
+
+  void consider_evicting(const Candidate& start) {
+    consider(start);
+    if (fits(start)) return;
+    const Graph program = taken_apart(start.schedule.graph);
+    int64_t room = budget_.device - budget_.device / 100;
+    for (int round = 1; round <= kRounds; ++round) {
+      Evicted evicted = evicted_from(program, start, room);
+      if (evicted.peak_bytes > 2 * budget_.device) return;
       Candidate next = measured(scheduled(evicted), donated_);
-      const int64_t bytes = next.fullest.most_bytes;
-      const bool is_stuck = bytes >= last || round + 1 == kRounds;
-      bool is_done = fits(next);
+      const int64_t over = next.fullest.most_bytes - budget_.device;
+      const bool is_done = fits(next);
       consider(std::move(next));
-      if (!is_done && is_stuck && target_.platform().is_asynchronous)
-        consider(measured(scheduled(std::move(evicted), Overlap::none), donated_));
-      if (is_done || is_stuck) return;
-      last = bytes;
-      room -= (bytes - budget_.device) * (round + 2) / 2 + budget_.device / 200;
+      if (is_done) return;
+      if (evicted.peak_bytes > room || round == kRounds)
+        return consider(measured(scheduled(std::move(evicted), Overlap::none), donated_));
+      room = evicted.peak_bytes - over * (round + 1) / 2 - budget_.device / 200;
+    }
+  }
+
+  // With far too little room, `evict` gives up what it then needs all at once. So this looks for the least room
+  // that it can keep to, which tells the user what is missing.
+  void consider_more_room(const Candidate& start) {
+    const Graph program = taken_apart(start.schedule.graph);
+    auto least = static_cast<double>(std::max<int64_t>(budget_.device, 1));
+    auto most = static_cast<double>(best_.value().fullest.most_bytes);
+    while (most > 1.2 * least) {
+      const double room = std::sqrt(least * most);
+      Evicted evicted = evicted_from(program, start, static_cast<int64_t>(room));
+      const bool keeps_to_it = static_cast<double>(evicted.peak_bytes) <= room;
+      (keeps_to_it ? most : least) = room;
+      if (keeps_to_it) consider(measured(scheduled(std::move(evicted), Overlap::none), donated_));
     }
   }
 

@@ -31,8 +31,8 @@ struct MemoryPlan {
   std::string refusal{};
 };
 
-// These take a fused program. The first does what costs no time: it tiles a loss over a large vocabulary, and
-// updates a weight as soon as its gradient is whole.
+// These take a partitioned program, and fuse and schedule it. The first does what costs no time: it tiles a loss
+// over a large vocabulary, and updates a weight as soon as its gradient is whole.
 MemoryPlan plan_memory(const Graph& program, const Target& target);
 // If that is not enough, this takes the fastest plan that fits, among tilings of the whole step, each with the
 // recomputation and offloading that it still needs. `donated` says by input whether nothing else needs it.

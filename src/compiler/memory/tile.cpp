@@ -27,7 +27,7 @@ Graph with_activations_apart(const Graph& program) {
 
 // How many tiles the node's result is worth, if it may be logits.
 int64_t tiles_for_logits(const Graph& program, const Node& node, const Platform& platform) {
-  if ((!node.is("aten::mm") && !node.is("aten::addmm")) || node.scope.phase == Phase::update) return 0;
+  if ((!node.is("aten::mm") && !node.is("aten::addmm")) || node.scope.phase != Phase::forward) return 0;
   const Value& result = program.values[node.results[0]];
   const int64_t width = result.type.shape[1];
   if (width < kLeastVocabulary || width <= 2 * program.type(node.operands.back()).shape[0]) return 0;
@@ -53,27 +53,36 @@ std::vector<int> nodes_of_loss(const Graph& program, const std::vector<std::vect
   return {found.begin(), found.end()};
 }
 
-// By node: whether it is one of `ends`, lies on a way from one to another, or makes a tensor of `elements` for one.
-std::vector<bool> between(const Graph& program, const std::vector<bool>& ends, int64_t elements) {
-  const auto any = [](const std::vector<ValueId>& ids, const std::vector<bool>& flags) {
-    return std::ranges::any_of(ids, [&](ValueId id) -> bool { return flags[id]; });
-  };
+bool any_of(const std::vector<ValueId>& ids, const std::vector<bool>& flags) {
+  return std::ranges::any_of(ids, [&](ValueId id) -> bool { return flags[id]; });
+}
+
+// Adds the nodes that make a tensor of about that size for the others, such as the gradient of a class loss.
+void add_makers(const Graph& program, int64_t elements, std::vector<bool>& nodes) {
+  std::vector<bool> is_large(program.values.size());
+  for (size_t n = nodes.size(); n-- > 0;) {
+    const Node& node = program.nodes[n];
+    nodes[n] = nodes[n] || any_of(node.results, is_large);
+    if (!nodes[n] || is_bound_by_arithmetic(node)) continue;
+    for (const ValueId id : node.operands)
+      is_large[id] = is_large[id] || 2 * product(program.type(id).shape) >= elements;
+  }
+}
+
+// By node: whether it is one of `ends`, or lies on a way from one to another and is no matmul.
+std::vector<bool> between(const Graph& program, const std::vector<bool>& ends) {
   std::vector<bool> follows(program.values.size());
   for (size_t n = 0; n < ends.size(); ++n) {
     const Node& node = program.nodes[n];
-    for (const ValueId id : node.results) follows[id] = ends[n] || any(node.operands, follows);
+    for (const ValueId id : node.results) follows[id] = ends[n] || any_of(node.operands, follows);
   }
   std::vector<bool> leads(program.values.size());
-  std::vector<bool> is_large(program.values.size());
   std::vector<bool> inside(ends.size());
   for (size_t n = ends.size(); n-- > 0;) {
     const Node& node = program.nodes[n];
-    inside[n] = ends[n] || (any(node.results, leads) && any(node.results, follows)) || any(node.results, is_large);
-    for (const ValueId id : node.operands) {
-      leads[id] = leads[id] || inside[n];
-      is_large[id] = is_large[id] || (inside[n] && !is_bound_by_arithmetic(node) &&
-                                      2 * product(program.type(id).shape) >= elements);
-    }
+    inside[n] =
+        ends[n] || (any_of(node.results, leads) && any_of(node.results, follows) && !is_bound_by_arithmetic(node));
+    for (const ValueId id : node.operands) leads[id] = leads[id] || inside[n];
   }
   return inside;
 }
@@ -86,7 +95,8 @@ Shape counts_to_try(int64_t tokens, int64_t batch, int64_t ideal) {
   for (int64_t count = ideal; count > 1; --count) {
     if (tokens % count == 0) counts.push_back(count);
   }
-  const int64_t uneven = ideal < batch ? ceil_div(batch, ceil_div(batch, ideal)) : batch * ceil_div(length, ceil_div(length, ideal / batch));
+  const int64_t uneven = ideal < batch ? ceil_div(batch, ceil_div(batch, ideal))
+                                       : batch * ceil_div(length, ceil_div(length, ideal / batch));
   counts.insert(std::ranges::find_if(counts, [&](int64_t count) { return 2 * count <= uneven; }), uneven);
   return counts;
 }
@@ -107,10 +117,12 @@ std::optional<Rewritten> tile_heads(const Graph& whole, const Shape& shard, cons
     if (!members.empty()) heads.push_back(n);
   }
   const Node& head = program.nodes[heads.at(0)];
-  const std::vector<bool> allowed = between(program, ends, product(program.type(head.results[0]).shape));
+  add_makers(program, product(program.type(head.results[0]).shape), ends);
+  const std::vector<bool> allowed = between(program, ends);
   const int64_t batch = local_batch(program);
   for (const int64_t count : counts_to_try(shard[0], batch, tiles_for_logits(program, head, target.platform()))) {
-    const Loops loops(program, split_in_time(program, heads, batch, allowed, {kInnerTime, count}, target.platform()));
+    const Loops loops(program,
+                      split_in_time(program, heads, batch, allowed, {kInnerTime, count}, target.platform()));
     if (2 * loops.largest_spill() >= product(shard)) continue;
     if (std::optional<Rewritten> tiled = loops.write(target.cluster)) return tiled;
   }
@@ -181,8 +193,8 @@ std::optional<Rewritten> tile_step(const Graph& whole, int64_t tiles, int most_l
     allowed.push_back(node.scope.phase != Phase::update);
     microbatches = std::max(microbatches, node.scope.microbatch + 1);
   }
-  const Loops loops(program, split_in_time(program, makers_of_activations(program), local_batch(program), allowed, {kOuterTime, tiles},
-                                           target.platform()));
+  const Loops loops(program, split_in_time(program, makers_of_activations(program), local_batch(program), allowed,
+                                           {kOuterTime, tiles}, target.platform()));
   return loops.count() / microbatches > most_loops ? std::nullopt : loops.write(target.cluster);
 }
 

@@ -39,8 +39,8 @@ bool is_regular(const Tiling& tiling, const Axis& time) {
 // Otherwise a tile is not split over the devices as a tensor of its own would be.
 bool is_even_over_devices(const Tiling& tiling) {
   return std::ranges::all_of(tiling, [](const SubDim& sub_dim) {
-    return std::ranges::all_of(sub_dim.axes, &Axis::is_time) || std::ranges::none_of(sub_dim.axes, &Axis::is_time) ||
-           sub_dim.size % tile_count(sub_dim.axes) == 0;
+    return std::ranges::all_of(sub_dim.axes, &Axis::is_time) ||
+           std::ranges::none_of(sub_dim.axes, &Axis::is_time) || sub_dim.size % tile_count(sub_dim.axes) == 0;
   });
 }
 
@@ -49,7 +49,8 @@ std::optional<Tiling> with_time(const Tiling& tiling, int64_t size, int64_t rows
   Tiling local;
   for (const SubDim& sub_dim : tiling.empty() ? Tiling{{size}} : tiling) {
     const int64_t tiles = tile_count(sub_dim.axes);
-    const bool has_rows = local.empty() && sub_dim.size > tiles * rows && sub_dim.size % (tiles * rows) == 0 && (time.size % rows == 0 || time.size < rows);
+    const bool has_rows = local.empty() && sub_dim.size > tiles * rows && sub_dim.size % (tiles * rows) == 0 &&
+                          (time.size % rows == 0 || time.size < rows);
     if (has_rows) {
       local = {{tiles * rows, sub_dim.axes}, {sub_dim.size / (tiles * rows)}};
     } else {
@@ -101,8 +102,11 @@ Rule rule_of_body(const Op& op, const FusionBody& body) {
   }
   // A body that does not care where a row ends can be cut between columns too.
   const int columns = static_cast<int>(rule.factors.size());
-  const int64_t width = std::ranges::max(body.ops, {}, [](const FusionBody::Op& each) { return each.width.size; }).width.size;
-  const bool counts = std::ranges::any_of(body.ops, [](const FusionBody::Op& each) { return each.code == ScalarOp::index || each.code == ScalarOp::bernoulli; });
+  const int64_t width =
+      std::ranges::max(body.ops, {}, [](const FusionBody::Op& each) { return each.width.size; }).width.size;
+  const bool counts = std::ranges::any_of(body.ops, [](const FusionBody::Op& each) {
+    return each.code == ScalarOp::index || each.code == ScalarOp::bernoulli;
+  });
   rule.factors.push_back({width, body.by_rows() || counts ? Split::never : Split::free});
   int operand = 0;
   auto result = static_cast<int>(op.node().operands.size());
@@ -116,7 +120,8 @@ Rule rule_of_body(const Op& op, const FusionBody& body) {
         if (dim.empty() || dim.back() != factors[row]) dim.push_back(factors[row]);
       }
     }
-    if (width > 1 && each.width.size == width && rule.dims[slot].size() > each.rows.size()) rule.dims[slot].back() = {columns};
+    if (width > 1 && each.width.size == width && rule.dims[slot].size() > each.rows.size())
+      rule.dims[slot].back() = {columns};
     for (int f = 0; each.code == ScalarOp::store && f < std::ssize(rule.factors); ++f) {
       if (!rule.has_factor(slot, f)) rule.factors[f].split = Split::never;
     }
@@ -314,8 +319,8 @@ class Spreader {
 
 bool TimeSplit::splits(const Sharding& sharding) const { return tiles_in(sharding.dims, time) > 1; }
 
-TimeSplit split_in_time(const Graph& program, const std::vector<int>& seeds, int64_t batch, const std::vector<bool>& allowed,
-                        Axis time, const Platform& platform) {
+TimeSplit split_in_time(const Graph& program, const std::vector<int>& seeds, int64_t batch,
+                        const std::vector<bool>& allowed, Axis time, const Platform& platform) {
   return Spreader(program, allowed, time, platform).run(seeds, batch);
 }
 

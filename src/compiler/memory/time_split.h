@@ -28,7 +28,7 @@ struct TimeSplit {
 // seed may have merged with their positions. With 2 tiles:
 //
 //   %y: f32[8, 4] [8{2:1}, _] = aten::mm(%x, mat2=%w)    %x and %y become [8{2:1,2:time}, _], and %w stays whole
-TimeSplit split_in_time(const Graph& program, const std::vector<int>& seeds, int64_t batch, const std::vector<bool>& allowed,
-                        Axis time, const Platform& platform);
+TimeSplit split_in_time(const Graph& program, const std::vector<int>& seeds, int64_t batch,
+                        const std::vector<bool>& allowed, Axis time, const Platform& platform);
 
 }  // namespace plait

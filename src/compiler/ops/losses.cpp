@@ -81,11 +81,14 @@ Expr total_weight(const Op& op, Builder& builder, DType dtype) {
   const Expr counts = builder.call("aten::ne.Scalar", comparison, {{shape, DType::boolean}}, true)[0];
   if (!op.tensor("weight")) return counts.to(dtype).sum(iota(shape.size())).reshape({});
   // The loss itself checks the targets.
-  const Expr classes = target.zip("clamp_min", int64_t{0}, "min").zip("clamp_max", op.tensor("weight")[0].size - 1, "max");
-  const Builder::Arguments lookup{{"self", builder.wide("weight")}, {"dim", int64_t{0}}, {"index", classes.reshape({product(shape)})}};
+  const Expr classes =
+      target.zip("clamp_min", int64_t{0}, "min").zip("clamp_max", op.tensor("weight")[0].size - 1, "max");
+  const Builder::Arguments lookup{
+      {"self", builder.wide("weight")}, {"dim", int64_t{0}}, {"index", classes.reshape({product(shape)})}};
   const Expr weights = builder.call("aten::index_select", lookup, {{{product(shape)}, dtype}})[0];
   builder.amend([](Call& call) { call.in_bounds = true; });
-  const Builder::Arguments masking{{"self", weights.reshape(shape)}, {"mask", counts.map("logical_not")}, {"value", int64_t{0}}};
+  const Builder::Arguments masking{
+      {"self", weights.reshape(shape)}, {"mask", counts.map("logical_not")}, {"value", int64_t{0}}};
   return builder.call("aten::masked_fill.Scalar", masking, {{shape, dtype}})[0].sum(iota(shape.size())).reshape({});
 }
 
@@ -131,10 +134,12 @@ struct Target {
   Element weight;
 
   Target(BodyWriter& w, const Op& op) : id(w.given("target")) {
-    const Element first = w.with_width({}, ScalarOp::pick, w.column(), id.like(0));
-    local = id - first;
-    const Element is_here = w.with_width({}, ScalarOp::pick, w.column(), local).map(ScalarOp::eq, id);
-    counts = id.map(ScalarOp::ne, w.integer("ignore_index")) * is_here;
+    local = id;
+    counts = id.map(ScalarOp::ne, w.integer("ignore_index"));
+    if (!width_of(op.value(op.tensor("self"))).tiling.empty()) {
+      local = id - w.with_width({}, ScalarOp::pick, w.column(), id.like(0));
+      counts = counts * w.with_width({}, ScalarOp::pick, w.column(), local).map(ScalarOp::eq, id);
+    }
     weight = op.tensor("weight") ? of(w, w.argument("weight")) : w.constant(1);
   }
 

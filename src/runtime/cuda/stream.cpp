@@ -7,12 +7,13 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <set>
+
+#include "compiler/analysis/in_flight.h"
+
 namespace plait::cuda {
 namespace {
 
-// A lent tensor outlives its last use until its reader is done. Beyond this many, the owner's kernels wait for
-// that.
-constexpr size_t kMaxLoans = 16;
 // PyTorch keeps pinned memory for ever, so a large weight is not worth any.
 constexpr int64_t kMaxPinnedBytes = 256 << 20;
 // From this size on, an upload runs beside the kernels that come before it.
@@ -162,7 +163,7 @@ c10::Stream CudaStream::copy_stream_on(c10::Device gpu) {
 }
 
 void CudaStream::begin_transfer(const Mark& after) {
-  reclaim(kMaxLoans);
+  reclaim(kMostLentTensors);
   gpus().exchangeStream(copies_);
   after->block(copies_);
 }
@@ -187,7 +188,12 @@ void CudaStream::end_transfer(bool is_needed) {
 
 void CudaStream::reclaim(size_t left) {
   const std::scoped_lock lock(mutex_);
-  for (; !loans_.empty() && (loans_.size() > left || loans_.front().returned->query()); loans_.pop_front())
+  const auto lent = [&] {
+    std::set<const void*> tensors;
+    for (const Loan& loan : loans_) tensors.insert(loan.tensor.storage().unsafeGetStorageImpl());
+    return tensors.size();
+  };
+  for (; !loans_.empty() && (loans_.front().returned->query() || lent() > left); loans_.pop_front())
     loans_.front().returned->block(kernels_);
 }
 

@@ -53,7 +53,7 @@ class CudaStream final : public Stream {
 
   Transfer copy_on(std::optional<c10::Stream>& queue, const at::Tensor& target, const at::Tensor& source);
   c10::Stream copy_stream_on(c10::Device gpu);
-  // Until at most that many loans are open.
+  // Until at most that many tensors are lent.
   void reclaim(size_t left);
 
   Gpu& gpu_;

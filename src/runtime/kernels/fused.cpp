@@ -24,7 +24,10 @@ std::vector<Geometry> geometries_of(c10::ArrayRef<at::Tensor> tensors) {
 // Every element must be read, by the thread that writes it, before it is written.
 std::vector<std::pair<int, int>> overwritable_loads(const FusionBody& body, const Walk& walk) {
   std::vector<std::pair<int, int>> pairs;
-  if (std::ranges::any_of(body.ops, moves_columns, &FusionBody::Op::code)) return pairs;
+  const auto reads_elsewhere = [&](const FusionBody::Op& op) {
+    return moves_columns(op.code) && (op.code != ScalarOp::pick || body.ops[op.inputs[0]].code != ScalarOp::index);
+  };
+  if (std::ranges::any_of(body.ops, reads_elsewhere)) return pairs;
   for (size_t store = 0; store < body.ops.size(); ++store) {
     const Walk::Op& to = walk.ops[store];
     if (body.ops[store].code != ScalarOp::store || to.columns != walk.sizes.back()) continue;

@@ -99,13 +99,9 @@ Graph fuse(Graph program, const Platform& platform) {
   cut_false_dependencies(program);
   merge_casts(program);
   drop_dead_nodes(program);
-  std::vector<Launch> launches = group_nodes(program, platform);
-  if (platform.recomputes) {
-    program = recompute_cheap_values(program, launches);
-    drop_dead_nodes(program);
-    launches = group_nodes(program, platform);
-  }
-  program.nodes = batch_launches(program, std::move(launches), platform.batch_bytes);
+  program = recompute_cheap_values(program, group_nodes(program, platform));
+  drop_dead_nodes(program);
+  program.nodes = batch_launches(program, group_nodes(program, platform), platform.batch_bytes);
   drop_dead_nodes(program);
   return program;
 }

@@ -54,13 +54,8 @@ TEST(Choose, AnAnnotatedWeightKeepsItsSharding) {
             "[1024{2:1}, _]");
 }
 
-TEST(Choose, RefusesIfNothingFits) {
-  try {
-    chosen(4, 1 << 20);
-    ADD_FAILURE() << "a layout was chosen";
-  } catch (const std::invalid_argument& error) {
-    EXPECT_NE(std::string(error.what()).find("over the cap of 1.0 MiB"), std::string::npos) << error.what();
-  }
+TEST(Choose, IfNothingFitsTheWeightsAreSplit) {
+  EXPECT_TRUE(chosen(4, 1 << 20).values[1].constraint->sharding.is_tiled());
 }
 
 }  // namespace
