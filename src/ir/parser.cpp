@@ -127,7 +127,9 @@ class GraphParser {
     in_.list("{", "}", [&] {
       const int64_t size = in_.integer(1, kMaxDevices / tile_count(axes));
       in_.expect(":");
-      Axis& axis = axes.emplace_back(in_.integer(1, kMaxDevices), size);
+      Axis& axis = axes.emplace_back(in_.integer(1, kMaxElements), size);
+      if (axis.stride > kMaxDevices && (!axis.is_time() || size > kMaxElements / axis.stride))
+        in_.fail("the stride is neither a device's nor one in time");
       const size_t start = in_.position();
       if (!in_.accept("@")) return;
       const auto order = orders_.find(index());

@@ -36,7 +36,12 @@ int64_t bytes_for_reshard(const Value& from, const Value& to, Collective::Kind k
 
 }  // namespace
 
-int64_t local_bytes(const Value& value) { return product(largest_shard(value)) * element_bytes(value.type.dtype); }
+int64_t local_bytes(const Value& value) {
+  int64_t bytes = element_bytes(value.type.dtype);
+  for (size_t d = 0; d < value.type.shape.size(); ++d)
+    bytes *= local_size(value.sharding.dims[d], value.type.shape[d], 0);
+  return bytes;
+}
 
 int64_t pinned_bytes(int64_t bytes) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes))); }
 

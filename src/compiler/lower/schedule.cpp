@@ -44,15 +44,6 @@ bool changes_stage(const Graph& program, const Node& collective) {
   return stage_of(program, collective) != program.values[collective.operands[0]].sharding.stage;
 }
 
-// The results of the collectives between processes that have graphs of their own.
-std::vector<ValueId> common_collectives(const Graph& program) {
-  std::vector<ValueId> results;
-  for (const Node& node : program.nodes) {
-    if (is_common_collective(program, node)) results.push_back(node.results[0]);
-  }
-  return results;
-}
-
 struct Starts {
   // By node: the collectives that start just before it. It may be one of them.
   std::vector<std::vector<int>> before;
@@ -60,7 +51,6 @@ struct Starts {
   int last_common = -1;
 };
 
-// The `common` collectives start in the order given, whatever the times, which differ between the processes.
 Starts place_starts(const Graph& program, const Times& times, const std::vector<ValueId>& common) {
   const auto count = static_cast<int>(program.nodes.size());
   std::vector<int> ready_at(program.values.size());
@@ -156,6 +146,14 @@ void delay_reductions(Graph& program, const Target& target) {
   reorder(program, order);
 }
 
+std::vector<ValueId> common_collectives(const Graph& program) {
+  std::vector<ValueId> results;
+  for (const Node& node : program.nodes) {
+    if (is_common_collective(program, node) && !is_view(node)) results.push_back(node.results[0]);
+  }
+  return results;
+}
+
 int last_commit_point(const Graph& program) {
   const auto last_common =
       std::ranges::find_if(program.nodes.rbegin(), program.nodes.rend(),
@@ -163,8 +161,7 @@ int last_commit_point(const Graph& program) {
   return commit_points(program, static_cast<int>(program.nodes.rend() - last_common) - 1).second;
 }
 
-Schedule schedule(Graph program, const Target& target, Overlap overlap) {
-  const std::vector<ValueId> common = common_collectives(program);
+Schedule schedule(Graph program, const Target& target, const std::vector<ValueId>& common, Overlap overlap) {
   Times times(program, target);
   if (overlap == Overlap::none) std::ranges::fill(times.window, 0);
   const Starts starts = place_starts(program, times, common);

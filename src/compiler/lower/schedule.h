@@ -15,7 +15,13 @@ enum class Overlap : uint8_t { usual, none };
 //
 // A collective or a reload starts one window before its result is needed, and an offload as soon as it can.
 // Transfers count toward each other's windows, which bounds the memory in flight.
-Schedule schedule(Graph program, const Target& target, Overlap overlap = Overlap::usual);
+//
+// The `common` collectives start in the order given, whatever the times, which differ between the processes.
+Schedule schedule(Graph program, const Target& target, const std::vector<ValueId>& common = {},
+                  Overlap overlap = Overlap::usual);
+
+// The results of the collectives between processes that have graphs of their own, before any has been delayed.
+std::vector<ValueId> common_collectives(const Graph& program);
 
 // The node before which a first run commits.
 int last_commit_point(const Graph& program);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "compiler/analysis/cost.h"
+#include "compiler/ops/op.h"
 #include "compiler/spmd/simplify.h"
 #include "compiler/spmd/widen.h"
 #include "ir/ops.h"
@@ -210,6 +211,22 @@ class Loops::Writer {
     return nodes().emplace_back(node_for(user, take_, {whole}, {add_like(whole, wanted)})).results[0];
   }
 
+  // For a grouped matmul: where its groups end, counted from the tile's first row.
+  ValueId offsets_in_tile(const Node& node, int slot) {
+    const Value& left = out_.program.values[node.operands[0]];
+    const size_t dim = out_.program.type(node.operands[1]).rank() == 3 ? 0 : 1;
+    const Range rows = local_ranges(left.sharding.dims[dim], left.type.shape[dim], node.tile).at(0);
+    const std::array calls{
+        Call{"aten::clamp", {{"self", Operand{0}}, {"min", rows.start}, {"max", rows.stop}}, true},
+        Call{"aten::sub.Scalar", {{"self", Operand{0}}, {"other", rows.start}}, true}};
+    ValueId id = node.operands[slot];
+    for (const Call& call : calls)
+      id = nodes()
+               .emplace_back(node_for(node, shared(call), {id}, {out_.program.add_value(out_.program.values[id])}))
+               .results[0];
+    return id;
+  }
+
   void write_node(int n) {
     const Node& source = program_.nodes[n];
     const TiledNode& tiled = loops_.tiled(n);
@@ -217,6 +234,8 @@ class Loops::Writer {
     node.call = tiled.call;
     node.tile += tile_ * time_.stride;
     for (size_t i = 0; i < node.operands.size(); ++i) node.operands[i] = operand_of(n, i, node);
+    if (const Slot offsets = Op(out_.program, node).tensor("offs"))
+      node.operands[offsets.index] = offsets_in_tile(node, offsets.index);
     std::optional<DType> narrow;
     for (size_t r = 0; r < node.results.size(); ++r) {
       node.results[r] = add_like(source.results[r], tiled.shardings[node.operands.size() + r]);

@@ -26,6 +26,8 @@ using Totals = Estimate::OfStage;
 constexpr int kRounds = 4;
 // A tiling that adds less than this share of the time is taken without a look at recomputation.
 constexpr double kCheap = 0.08;
+// One that adds more is worth the search for a tiling with many loops.
+constexpr double kDear = 0.3;
 // The loops of a step that is tiled as a whole, with those for masks and the like.
 constexpr int kFewLoops = 4;
 // Tiles are written out, so a long program gets fewer.
@@ -139,9 +141,10 @@ class Planner {
     consider_evicting(free);
 
     // Tiles of positions, or of what lies between two batch norms, shrink what a single layer needs.
+    const auto is_good = [&] { return fits(best_.value()) && best_.value().seconds < (1 + kDear) * free.seconds; };
     int64_t largest = std::numeric_limits<int64_t>::max();
-    for (int64_t count = tiled ? 2 * rows : 2; !fits(best_.value()) && count <= most_tiles;
-         count *= count < 8 ? 2 : 4) {
+    for (int64_t count = tiled ? 2 * rows : 2; !is_good() && count <= most_tiles; count *= count < 8 ? 2 : 4) {
+      if (count > 8 && fits(best_.value())) break;
       std::optional<Rewritten> written = tile_step(fused_, count, std::numeric_limits<int>::max(), target_);
       if (!written) break;
       Candidate next = measured(scheduled(ordered(std::move(*written))), donated_);
@@ -173,7 +176,7 @@ class Planner {
   }
 
   Candidate scheduled(Rewritten given, Overlap overlap = Overlap::usual) const {
-    return {schedule(std::move(given.program), target_, overlap), std::move(given.savings)};
+    return {schedule(std::move(given.program), target_, common_, overlap), std::move(given.savings)};
   }
 
   void consider(Candidate candidate) {
@@ -238,6 +241,7 @@ class Planner {
   const Target& target_;
   const std::vector<ValueId> successors_;
   const Graph fused_;
+  const std::vector<ValueId> common_ = common_collectives(fused_);
   Budget budget_{};
   std::vector<bool> donated_;
   std::optional<Candidate> best_;

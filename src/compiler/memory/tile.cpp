@@ -8,6 +8,7 @@
 #include "compiler/lower/fusion/batch.h"
 #include "compiler/memory/loops.h"
 #include "compiler/ops/op_info.h"
+#include "ir/ops.h"
 
 namespace plait {
 namespace {
@@ -101,9 +102,36 @@ Shape counts_to_try(int64_t tokens, int64_t batch, int64_t ideal) {
   return counts;
 }
 
+// A loop holds all that it reads, so a weight that it has gathered transposed is not gathered again for backward.
+void share_transposed_gathers(Graph& program, const std::vector<bool>& inside) {
+  std::vector<const Node*> makers(program.values.size());
+  std::vector<bool> is_read(program.values.size());
+  for (size_t n = 0; n < inside.size(); ++n) {
+    for (const ValueId id : program.nodes[n].operands) is_read[id] = is_read[id] || inside[n];
+  }
+  // By weight: its transpose's gathered copy, and the call that transposes.
+  std::map<ValueId, std::pair<ValueId, CallPtr>> transposes;
+  for (Node& node : program.nodes) {
+    for (const ValueId id : node.results) makers[id] = &node;
+    if (!node.is(ops::kReshard) || !is_read[node.results[0]] || is_common_collective(program, node)) continue;
+    const Value& made = program.values[node.results[0]];
+    if (made.type.rank() != 2 || !made.sharding.partial.empty()) continue;
+    if (const auto known = transposes.find(node.operands[0]); known != transposes.end()) {
+      Sharding flipped = made.sharding;
+      std::ranges::reverse(flipped.dims);
+      const auto& [copy, transpose] = known->second;
+      if (program.values[copy].sharding == flipped && program.type(copy).dtype == made.type.dtype)
+        node = node_for(node, transpose, {copy}, node.results);
+    } else if (const Node* maker = makers[node.operands[0]]; maker != nullptr && maker->is(ops::kPermute) &&
+                                                             Op(program, *maker).integers("dims") == Shape{1, 0}) {
+      transposes.try_emplace(maker->operands[0], node.results[0], maker->call);
+    }
+  }
+}
+
 // Tiles the heads whose logits have that shard.
 std::optional<Rewritten> tile_heads(const Graph& whole, const Shape& shard, const Target& target) {
-  const Graph program = with_activations_apart(whole);
+  Graph program = with_activations_apart(whole);
   const std::vector<std::vector<int>> users = users_of(program);
   std::vector<int> heads;
   std::vector<bool> ends(program.nodes.size());
@@ -119,6 +147,7 @@ std::optional<Rewritten> tile_heads(const Graph& whole, const Shape& shard, cons
   const Node& head = program.nodes[heads.at(0)];
   add_makers(program, product(program.type(head.results[0]).shape), ends);
   const std::vector<bool> allowed = between(program, ends);
+  share_transposed_gathers(program, allowed);
   const int64_t batch = local_batch(program);
   for (const int64_t count : counts_to_try(shard[0], batch, tiles_for_logits(program, head, target.platform()))) {
     const Loops loops(program,

@@ -224,6 +224,13 @@ class Spreader {
     }
     if (node.gathered || (op.tensor("query") && op.has("dropout") && platform_.fuses_attention_dropout))
       return std::nullopt;
+    // The rows that offsets cut into groups are never split over devices, but a tile can get offsets of its own.
+    if (op.tensor("offs") && !op.tensor("bias") && op.slot(0).rank() == 2) {
+      Rule rule(op);
+      rule.tie(op.slot(1).rank() == 3 ? std::vector{op.slot(0)[0], op.result()[0]}
+                                      : std::vector{op.slot(0)[1], op.slot(1)[0]});
+      return rule;
+    }
     std::optional<Rule> rule = rule_for(op);
     // Attention's two passes must use one kernel, which only a split of the batch leaves as it is.
     for (size_t f = 1; rule && rule->lower != nullptr && f < rule->factors.size(); ++f)
@@ -285,6 +292,7 @@ class Spreader {
         if (!has_time(dim)) continue;
         sharding.dims[d] = sharding_of(dim, tilings);
         if (!is_regular(sharding.dims[d], out_.time)) return std::nullopt;
+        if (op.tensor("offs") && sharding.dims[d].size() > 1) return std::nullopt;
         if (node.is(ops::kReshard) && !is_even_over_devices(sharding.dims[d])) return std::nullopt;
       }
       const int64_t tiles = tiles_in(sharding.dims, out_.time);
