@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import plait
-from support import assert_same, llama, put, relative_error
+from support import assert_same, in_new_process, llama, put, relative_error
 
 OPTIMIZERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=1e-3),
@@ -126,6 +126,11 @@ def test_a_step_that_will_run_out_of_memory_overwrites_nothing():
 
 
 def test_a_kernel_whose_own_workspace_does_not_fit_says_what_is_lost():
+    in_new_process(1, run_out_of_workspace)
+
+
+def run_out_of_workspace():
+    plait.use_spmd(memory_cap=1 << 60)  # or the step would be refused
     weight = torch.nn.Parameter(put(torch.ones(1)))
     with torch.no_grad():
         middle = weight.add_(1).expand(1 << 50).median()

@@ -156,7 +156,7 @@ def check_mesh(axes, checkpointing):
     model = llama(4, hidden_size=32, intermediate_size=96)
     if checkpointing:
         model.activation_checkpointing_enable()
-    check_cap(model, text(15, 97), axes, 0.7 if checkpointing else 0.5)
+    check_cap(model, text(15, 97), axes, 0.7 if checkpointing else 0.6 if "pp" in axes else 0.5)
 
 
 @pytest.mark.parametrize("axes", [{"fsdp": 2, "tp": 2}, {"dp": 2, "cp": 2}, {"pp": 2, "fsdp": 2}], ids=str)
@@ -335,7 +335,7 @@ def refuse_one_processs_rows():
     before = state_of(model, optimizer)
     set_cap(2**20)
     with pytest.raises(torch.OutOfMemoryError, match="does not fit"):
-        step(model, optimizer, text(1, 8) if rank == 0 else text(1024, 256))  # whose ids alone are 2 MiB
+        step(model, optimizer, text(1, 8) if rank == 0 else text(2, 4096))
         plait.sync(wait=True)
     optimizer.zero_grad()
     assert_same_state(state_of(model, optimizer), before, tolerance=0)

@@ -40,6 +40,7 @@ class Simulation {
   Estimate run() {
     // An input's buffer is held by the program, and until it is donated also from outside.
     for (const ValueId id : program_.inputs) {
+      is_state_[id] = true;
       hold(id);
       hold(id);
       if (program_.values[id].on_host) continue;
@@ -110,6 +111,7 @@ class Simulation {
       count(node.operands[1], -1);
       ++holders_[node.operands[1]];
     }
+    if (node.is(ops::kReload)) is_state_[node.results[0]] = is_state_[node.operands[0]];
     for (const ValueId id : node.results) hold(id);
   }
 
@@ -124,7 +126,10 @@ class Simulation {
   }
 
   // A result may take over an operand whose last holder is freed straight afterwards.
-  int64_t reused_at(size_t place) const {
+  //
+  // A fused kernel does so only if their strides agree. With `surely`, that counts only for the state that it
+  // updates.
+  int64_t reused_at(size_t place, bool surely) const {
     const Node& node = program_.nodes[order_[place].subject];
     int64_t reusable = 0;
     int64_t made = 0;
@@ -136,6 +141,8 @@ class Simulation {
       };
       const bool suits =
           node.is(ops::kFused) ? std::ranges::any_of(node.results, has_its_dtype) : node.call->writes(operand);
+      const bool is_state = node.scope.phase == Phase::update && is_state_[owner_[id]];
+      if (surely && (is_held_longer_[owner_[id]] || (node.is(ops::kFused) && !is_state))) continue;
       const int64_t bytes = suits && !program_.values[id].on_host ? local_bytes(program_.values[id]) : 0;
       if (operand < std::ssize(node.operands) && holders_[owner_[id]] == 1 && bytes > 0 &&
           bytes == local_bytes(program_.values[owner_[id]]))
@@ -203,14 +210,9 @@ class Simulation {
     }
     for (const ValueId id : node.results) ready_[id] = start + seconds;
 
-    const int64_t reused = reused_at(place);
-    const int64_t in_use = clock.in_use - reused + footprint_.workspace[n];
-    // A fused kernel overwrites an operand only if their strides agree, as those of an update's tensors do.
-    const bool may_copy =
-        (node.is(ops::kFused) && node.scope.phase != Phase::update) ||
-        std::ranges::any_of(node.operands, [&](ValueId id) -> bool { return is_held_longer_[owner_[id]]; });
-    const int64_t most = in_use + (may_copy ? reused : 0) + footprint_.allowance[n] + for_peers_[place] +
-                         clock.held_longer + clock.rounding + cluster_.platform->scratch_bytes;
+    const int64_t in_use = clock.in_use - reused_at(place, false) + footprint_.workspace[n];
+    const int64_t most = clock.in_use - reused_at(place, true) + footprint_.workspace[n] + footprint_.allowance[n] +
+                         for_peers_[place] + clock.held_longer + clock.rounding + cluster_.platform->scratch_bytes;
     if (most > totals.most_bytes) std::tie(totals.most_bytes, totals.fullest_node) = std::pair{most, n};
     totals.peak_bytes = std::max(totals.peak_bytes, in_use);
     if (traffic.kind != Collective::Kind::none) totals.bytes_received += traffic.bytes_received;
@@ -228,6 +230,8 @@ class Simulation {
   const Shape& owner_;
   const Shape for_peers_;
   const bool commits_late_;
+  // By value: whether it is an input, or an input's copy from the host.
+  std::vector<bool> is_state_ = std::vector<bool>(program_.values.size());
   // By value: whether it is a donated input that a first run, which commits late, still holds.
   std::vector<bool> is_held_longer_ = std::vector<bool>(program_.values.size());
   // By value: for an owner, how many hold the buffer; and when it is made.

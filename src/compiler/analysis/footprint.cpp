@@ -11,6 +11,11 @@
 namespace plait {
 namespace {
 
+// A library's threads each have blocks of their own. The plan must not depend on the host, so this many are
+// assumed.
+constexpr int64_t kThreads = 4;
+constexpr int64_t kMostPatchBytes = 8 << 20;
+
 struct Workspace {
   int64_t expected = 0;
   int64_t allowance = 0;
@@ -27,6 +32,8 @@ class Kernel {
     if (op_.family().starts_with("convolution")) return of_convolution();
     if (info.flops) return of_matmul();
     if (node_.is(ops::kUpdateSlice)) return {0, bytes(node_.operands[1])};  // for the undo log
+    if (op_.family().starts_with("gelu") && platform_.convolution_copies)
+      return {0, total(node_.operands)};  // oneDNN
     if (info.is_lookup) return {0, total(node_.results) + 4 * total(node_.operands, &Kernel::bytes_if_integral)};
     if (node_.call->pointwise || info.fusion.write) return {0, total(node_.operands, &Kernel::converted_bytes)};
     // Any other kernel gets contiguous operands, and may make a tensor like the largest.
@@ -93,13 +100,17 @@ class Kernel {
     const int64_t copies = total(node_.operands) + (node_.is("aten::convolution") ? total(node_.results) : 0);
     const int64_t strided = total(node_.operands, &Kernel::bytes_if_strided);
     if (!platform_.convolution_copies) return {0, copies + strided};
-    // Without oneDNN, as for a single small image, the kernel unfolds the input's patches.
+    // Without oneDNN, as for a single small image, the kernel unfolds the input's patches. With groups, oneDNN may
+    // do so for a few images at a time.
     const Slot input = op_.tensor("input");
     const Shape& window = op_.tensor("weight").type.shape;
-    const int64_t input_bytes = wide_bytes(node_.operands[input.index]);
-    const bool unfolds = input.type.dtype != DType::float32 || op_.shard(input)[0] == 1;
-    return {copies, strided + (node_.is("aten::convolution") ? 0 : total(node_.results)) +
-                        (unfolds ? input_bytes * product(Shape(window.begin() + 2, window.end())) : 0)};
+    const int64_t patches =
+        wide_bytes(node_.operands[input.index]) * product(Shape(window.begin() + 2, window.end()));
+    const int64_t images = std::max<int64_t>(op_.shard(input)[0], 1);
+    const int64_t unfolded = input.type.dtype != DType::float32 || images == 1 ? patches
+                             : op_.integer("groups") > 1 ? std::min(patches / images * kThreads, kMostPatchBytes)
+                                                         : 0;
+    return {copies, strided + (node_.is("aten::convolution") ? 0 : total(node_.results)) + unfolded};
   }
 
   // The plain formula holds the scores, and in backward their gradient. Dropout doubles both.
@@ -115,10 +126,16 @@ class Kernel {
     const bool is_split = !op_.value(query).sharding.dims[2].empty();
     const bool converts = is_split || (!platform_.is_asynchronous && query.type.dtype != DType::float32);
     const int64_t mask = is_plain || (is_split && !op_.tensor("block")) ? 2 * rows[2] * keys * width : 0;
-    const int64_t copies = is_plain || converts        ? all_wide()
-                           : platform_.is_asynchronous ? 2 * total(node_.results)
-                                                       : 0;
-    return {is_plain ? matrices * rows[0] * rows[1] * rows[2] * keys * width : 0, mask + copies};
+    // With few heads or many keys, a core runs PyTorch's kernel, which holds two blocks of scores.
+    const bool has_blocks =
+        !platform_.is_asynchronous &&
+        (converts || rows[0] * shards_[node_.operands[key.index]].sizes[1] < kThreads || keys > 2048);
+    const int64_t blocks =
+        has_blocks ? 2 * kThreads * std::min<int64_t>(rows[2], 256) * std::min<int64_t>(keys, 512) * width : 0;
+    const int64_t copies = is_plain || converts                      ? all_wide()
+                           : platform_.is_asynchronous || has_blocks ? 2 * total(node_.results)
+                                                                     : 0;
+    return {is_plain ? matrices * rows[0] * rows[1] * rows[2] * keys * width : 0, mask + blocks + copies};
   }
 
   const Graph& program_;

@@ -76,13 +76,14 @@ std::vector<int> places_of(const Graph& program) {
 
 }  // namespace
 
-std::optional<Graph> update_early(const Graph& program) {
+std::optional<Graph> update_early(const Graph& program, int64_t launch_bytes) {
   int64_t weights = 0;
   for (const ValueId id : program.inputs)
     weights += program.values[id].parameter ? local_bytes(program.values[id]) : 0;
   if (weights < kLeastBytes || std::ranges::none_of(program.nodes, &Node::updates_parameter)) return std::nullopt;
 
-  Graph apart = split_launches(program, [](const Node& node) { return node.scope.phase == Phase::update; });
+  Graph apart =
+      split_launches(program, [&](int n) { return program.nodes[n].scope.phase == Phase::update; }, launch_bytes);
   const std::vector<int> place = places_of(apart);
   int last_backward = 0;
   for (int n = 0; n < std::ssize(place); ++n) {

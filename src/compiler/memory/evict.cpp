@@ -354,7 +354,8 @@ class Evictor {
     int64_t made = 0;
     for (int i = 0; n == now_ && i < std::ssize(node.operands); ++i) {
       const Tenant& operand = tenant(node.operands[i]);
-      const bool may = node.is(ops::kFused) ? node.scope.phase == Phase::update : node.call->writes(i);
+      const bool may =
+          node.is(ops::kFused) ? node.scope.phase == Phase::update && operand.maker < 0 : node.call->writes(i);
       if (may && operand.last_use() == n && operand.held_until <= n) bytes += operand.bytes;
     }
     for (const ValueId id : node.results) made += tenant(id).bytes;

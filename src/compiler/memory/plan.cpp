@@ -71,6 +71,14 @@ int64_t largest_kernel(const Graph& program, const Platform& platform) {
   return largest;
 }
 
+// The origin of a forward node, if an update was recorded before it.
+std::optional<int> origin_after_update(const Graph& program, int n) {
+  if (n < 0 || program.nodes[n].scope.phase != Phase::forward) return std::nullopt;
+  const int origin = program.nodes[n].origin;
+  const auto updates_before = [&](const Node& node) { return node.updates_parameter && node.origin < origin; };
+  return std::ranges::any_of(program.nodes, updates_before) ? std::optional(origin) : std::nullopt;
+}
+
 struct Candidate {
   Schedule schedule;
   std::vector<Saving> savings;
@@ -89,7 +97,7 @@ class Planner {
 
   Candidate without_a_cap() const {
     Candidate plain = scheduled(ordered({fused_}));
-    std::optional<Graph> early = update_early(plain.schedule.graph);
+    std::optional<Graph> early = update_early(plain.schedule.graph, 2 * target_.platform().batch_bytes);
     if (!early) return plain;
     // The choice must not depend on what is donated this time.
     const std::vector<bool> donated(fused_.inputs.size(), true);
@@ -154,7 +162,8 @@ class Planner {
       if (kernel >= std::exchange(largest, kernel) && count > 4) break;
       tiled = std::move(next);
     }
-    if (!fits(best_.value())) consider_more_room(tiled ? *tiled : free);
+    if (!fits(best_.value())) consider_more_room(free);
+    if (!fits(best_.value()) && tiled) consider_more_room(*tiled);
     return std::move(best_.value());
   }
 
@@ -189,12 +198,12 @@ class Planner {
 
   // What `evict` starts from. A launch that many tensors share would need them all at once.
   Graph taken_apart(const Graph& whole) const {
-    Graph program = split_launches(whole, [&](const Node& node) {
+    Graph program = split_launches(whole, [&](int n) {
       int64_t bytes = 0;
-      for (const ValueId id : node.operands) bytes += local_bytes(whole.values[id]);
+      for (const ValueId id : whole.nodes[n].operands) bytes += local_bytes(whole.values[id]);
       return 64 * bytes > budget_.device;
     });
-    if (std::optional<Graph> early = update_early(program)) program = std::move(*early);
+    if (std::optional<Graph> early = update_early(program, 0)) program = std::move(*early);
     return with_every_line(std::move(program));
   }
 
@@ -229,12 +238,13 @@ class Planner {
     const Graph program = taken_apart(start.schedule.graph);
     auto least = static_cast<double>(std::max<int64_t>(budget_.device, 1));
     auto most = static_cast<double>(best_.value().fullest.most_bytes);
-    while (most > 1.2 * least) {
+    while (most > 1.1 * least) {
       const double room = std::sqrt(least * most);
       Evicted evicted = evicted_from(program, start, static_cast<int64_t>(room));
       const bool keeps_to_it = static_cast<double>(evicted.peak_bytes) <= room;
       (keeps_to_it ? most : least) = room;
-      if (keeps_to_it) consider(measured(scheduled(std::move(evicted), Overlap::none), donated_));
+      if (evicted.peak_bytes < best_.value().fullest.most_bytes)
+        consider(measured(scheduled(std::move(evicted), Overlap::none), donated_));
     }
   }
 
@@ -270,9 +280,16 @@ MemoryPlan plan_memory(const Graph& program, const Target& target, const MemoryL
     fits = offloads_idle = planner.fits(alone);
     if (fits) chosen = std::move(alone);
   }
+  const std::optional<int> from =
+      fits ? std::nullopt : origin_after_update(chosen.schedule.graph, chosen.fullest.fullest_node);
   std::string refusal = fits ? "" : describe_shortfall(chosen.schedule, donated, limits, target);
-  return {std::move(chosen.schedule), std::move(chosen.savings), chosen.fullest.most_bytes, true, offloads_idle,
-          std::move(refusal)};
+  return {std::move(chosen.schedule),
+          std::move(chosen.savings),
+          chosen.fullest.most_bytes,
+          true,
+          offloads_idle,
+          std::move(refusal),
+          from};
 }
 
 int64_t bytes_needed(const Graph& program, const std::vector<Instruction>& order, const std::vector<bool>& donated,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 
 #include "compiler/memory/saving.h"
 #include "compiler/target.h"
@@ -29,6 +30,8 @@ struct MemoryPlan {
   bool offloads_idle = false;
   // If nothing fits: what is missing, what takes the memory, and what would help. The plan is then the smallest.
   std::string refusal{};
+  // The op to blame, as in `Node::origin`, if it comes after an update, which then still counts.
+  std::optional<int> refused_from{};
 };
 
 // These take a partitioned program, and fuse and schedule it. The first does what costs no time: it tiles a loss

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/message.h"
 #include "compiler/analysis/estimate.h"
@@ -16,6 +17,8 @@ struct Group {
   int64_t bytes = 0;
   size_t count = 0;
   ValueId largest = -1;
+  // Those of its bytes that would be there with any batch, since they have the size of a weight.
+  int64_t lasting = 0;
 };
 
 // The tensors on the device as the node runs, by where they come from.
@@ -26,12 +29,17 @@ std::map<std::string, Group> tensors_at(const Graph& program, const Footprint& f
   for (size_t n = std::max(peak.fullest_node, 0); n < program.nodes.size(); ++n) {
     for (const ValueId id : program.nodes[n].operands) is_needed[footprint.owner[id]] = true;
   }
+  std::set<int64_t> weight_sizes;
+  for (const Value& value : program.values) {
+    if (value.parameter) weight_sizes.insert(product(value.type.shape));
+  }
   std::map<std::string, Group> groups;
   const auto add = [&](ValueId id, const std::string& source) {
     const Value& value = program.values[id];
     if (value.on_host || (!value.sharding.stage.is_everywhere() && value.sharding.stage != peak.stage)) return;
     Group& group = groups[source];
     group.bytes += local_bytes(value);
+    group.lasting += weight_sizes.contains(product(value.type.shape)) ? local_bytes(value) : 0;
     ++group.count;
     if (group.largest < 0 || local_bytes(value) > local_bytes(program.values[group.largest])) group.largest = id;
   };
@@ -73,9 +81,12 @@ std::string describe_shortfall(const Schedule& schedule, const std::vector<bool>
 
   const Footprint footprint(program, target.platform());
   std::vector<std::pair<int64_t, std::string>> lines;
-  if (32 * limits.idle > needed) lines.emplace_back(limits.idle, "tensors that this step does not use");
-  int64_t lasting = limits.idle + peak.input_bytes;
+  if (32 * limits.idle > needed)
+    lines.emplace_back(limits.idle,
+                       "tensors that this part of the step does not use, such as an optimizer's state");
+  int64_t lasting = limits.idle;
   for (const auto& [source, group] : tensors_at(program, footprint, donated, peak)) {
+    lasting += group.lasting;
     lines.emplace_back(group.bytes,
                        concat(source, ": ", group.count > 1 ? concat(group.count, " tensors, the largest ") : "",
                               to_string(program.type(group.largest))));
@@ -91,6 +102,11 @@ std::string describe_shortfall(const Schedule& schedule, const std::vector<bool>
   text += " The largest parts at its peak:";
   for (const auto& [bytes, what] : lines | std::views::take(kShown))
     text += concat("\n  ", in_units(bytes), "  ", what);
+  const bool is_forward =
+      std::ranges::all_of(program.nodes, [](const Node& node) { return node.scope.phase == Phase::forward; });
+  if (is_forward && 2 * peak.output_bytes > needed)
+    text +=
+        "\nMost of it outlives these ops. If that is for backward, read the loss after backward() and not before.";
   return text + (2 * lasting > needed
                      ? "\nSplit the weights over more devices, let go of tensors that are not needed, use an "
                        "optimizer with less state, or raise memory_cap."

@@ -20,10 +20,11 @@ Shape shard_of(const Value& value) { return local_shape(value.sharding, value.ty
 bool is_bound_by_arithmetic(const Node& node) { return static_cast<bool>(op_info(op_family(node.call->op)).flops); }
 
 // A launch that several activations share would tie their loops together.
-Graph with_activations_apart(const Graph& program) {
+Graph with_activations_apart(const Graph& program, const std::vector<bool>& among) {
   const std::vector<bool> is_weight = weight_flags(program);
-  return split_launches(
-      program, [&](const Node& node) { return node.scope.phase != Phase::update && !is_weight[node.results[0]]; });
+  return split_launches(program, [&](int n) {
+    return among[n] && program.nodes[n].scope.phase != Phase::update && !is_weight[program.nodes[n].results[0]];
+  });
 }
 
 // How many tiles the node's result is worth, if it may be logits.
@@ -129,22 +130,33 @@ void share_transposed_gathers(Graph& program, const std::vector<bool>& inside) {
   }
 }
 
-// Tiles the heads whose logits have that shard.
-std::optional<Rewritten> tile_heads(const Graph& whole, const Shape& shard, const Target& target) {
-  Graph program = with_activations_apart(whole);
-  const std::vector<std::vector<int>> users = users_of(program);
+// The matmuls that make logits with that shard, and the nodes from each to its last reader.
+struct Losses {
   std::vector<int> heads;
-  std::vector<bool> ends(program.nodes.size());
-  for (int n = 0; n < std::ssize(ends); ++n) {
-    const Node& node = program.nodes[n];
-    if (tiles_for_logits(program, node, target.platform()) < 2 ||
-        shard_of(program.values[node.results[0]]) != shard)
-      continue;
-    const std::vector<int> members = nodes_of_loss(program, users, n);
-    for (const int member : members) ends[member] = true;
-    if (!members.empty()) heads.push_back(n);
+  std::vector<bool> ends;
+  std::vector<bool> spanned;
+
+  Losses(const Graph& program, const Shape& shard, const Platform& platform)
+      : ends(program.nodes.size()), spanned(ends) {
+    const std::vector<std::vector<int>> users = users_of(program);
+    for (int n = 0; n < std::ssize(ends); ++n) {
+      const Node& node = program.nodes[n];
+      if (tiles_for_logits(program, node, platform) < 2 || shard_of(program.values[node.results[0]]) != shard)
+        continue;
+      const std::vector<int> members = nodes_of_loss(program, users, n);
+      if (members.empty()) continue;
+      heads.push_back(n);
+      for (const int member : members) ends[member] = true;
+      std::fill(spanned.begin() + n, spanned.begin() + members.back() + 1, true);
+    }
   }
-  const Node& head = program.nodes[heads.at(0)];
+};
+
+std::optional<Rewritten> tile_heads(const Graph& whole, const Shape& shard, const Target& target) {
+  Graph program = with_activations_apart(whole, Losses(whole, shard, target.platform()).spanned);
+  auto [heads, ends, spanned] = Losses(program, shard, target.platform());
+  if (heads.empty()) return std::nullopt;
+  const Node& head = program.nodes[heads[0]];
   add_makers(program, product(program.type(head.results[0]).shape), ends);
   const std::vector<bool> allowed = between(program, ends);
   share_transposed_gathers(program, allowed);
@@ -213,7 +225,7 @@ int64_t local_batch(const Graph& program) {
 }
 
 std::optional<Rewritten> tile_step(const Graph& whole, int64_t tiles, int most_loops, const Target& target) {
-  const Graph program = with_activations_apart(whole);
+  const Graph program = with_activations_apart(whole, std::vector(whole.nodes.size(), true));
   std::vector<bool> allowed;
   int microbatches = 1;
   for (const Node& node : program.nodes) {

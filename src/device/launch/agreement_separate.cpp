@@ -87,6 +87,7 @@ Program Agreement::agree_on_common_part(std::unique_ptr<Flush>& flush, Trace& tr
   }
   check_replicas(*flush);
   forget_unheld(summaries);
+  program.refused_from.reset();
   const auto refuses = std::ranges::find_if(summaries, [](const Key& theirs) { return theirs[kRefuses] != 0; });
   if (const auto rank = refuses - summaries.begin(); refuses != summaries.end())
     program.refusal =

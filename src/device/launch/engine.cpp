@@ -144,8 +144,8 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
   const bool by_all = shared || peers_ == nullptr;
   auto flush = std::make_unique<Flush>(trace_, target, extent);
   std::unique_ptr<Execution> execution;
+  Program program;
   try {
-    Program program;
     MemoryLimits limits = residents_.limits_for(*flush);
     if (shared && separates_) {
       program = agreement_->agree_on_common_part(flush, trace_, target, programs_, limits);
@@ -163,7 +163,7 @@ void Engine::launch(const Lazy* target, Flush::Extent extent) {
     execution = runtime_.prepare(program.executable, std::move(inputs), flush->scalars(), shared);
   } catch (const c10::OutOfMemoryError&) {
     // As if the step's first op had run out, so that an optimizer's new state is still good for a smaller batch.
-    const uint64_t serial = flush->running()[flush->start_of_step()]->serial;
+    const uint64_t serial = flush->running()[program.refused_from.value_or(flush->start_of_step())]->serial;
     trace_.merge(flush->take_back());
     fail_from(serial, std::current_exception());
     raise(std::current_exception());

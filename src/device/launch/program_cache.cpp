@@ -72,7 +72,7 @@ Program ProgramCache::get(const Flush& flush, bool by_all, const MemoryLimits& l
   if (!plan.is_capped) *compiled = {{}, plan.schedule.order, flush.donated(), plan.bytes};
   compiled->program = {std::make_shared<const Executable>(std::move(plan.schedule), topology_, backend_),
                        std::make_shared<std::vector<Witness>>(std::move(witnesses)), plan.offloads_idle,
-                       std::move(plan.refusal)};
+                       std::move(plan.refusal), plan.refused_from};
   ++compiles;
   const size_t cost = (compiled->program.executable->nodes.size() + 4) * (topology_.local_count + 1);
   return programs_.insert(plan.is_capped ? capped : key, compiled, std::min(cost, kMaxProgramCost))->program;

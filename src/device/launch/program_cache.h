@@ -17,6 +17,7 @@ struct Program {
   bool offloads_idle = false;
   // Why it must not run, if it does not fit.
   std::string refusal{};
+  std::optional<int> refused_from{};
 };
 
 class ProgramCache {

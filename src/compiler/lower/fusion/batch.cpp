@@ -132,24 +132,29 @@ std::vector<Node> batch_launches(const Graph& program, std::vector<Launch> launc
   return Batcher(program, std::move(launches), batch_bytes).run();
 }
 
-Graph split_launches(const Graph& program, const std::function<bool(const Node&)>& chosen) {
+Graph split_launches(const Graph& program, const std::function<bool(int)>& chosen, int64_t least_bytes) {
   Graph out = program.without_nodes();
-  for (const Node& node : program.nodes) {
-    if (!node.is(ops::kFused) || ops::bodies_of(*node.call).size() == 1 || !chosen(node)) {
+  for (int n = 0; n < std::ssize(program.nodes); ++n) {
+    const Node& node = program.nodes[n];
+    if (!node.is(ops::kFused) || ops::bodies_of(*node.call).size() == 1 || !chosen(n)) {
       out.nodes.push_back(node);
       continue;
     }
+    auto body = ops::bodies_of(*node.call).begin();
     auto operand = node.operands.begin();
     auto result = node.results.begin();
-    for (const FusionBody& body : ops::bodies_of(*node.call)) {
-      const auto operands = static_cast<int64_t>(body.operand_count());
-      const auto results = static_cast<int64_t>(body.result_count());
-      Node& one = out.nodes.emplace_back(
-          node_for(node, ops::fused({body}), {operand, operand + operands}, {result, result + results}));
-      one.updates_parameter = node.updates_parameter;
-      one.may_fail = node.may_fail;
-      operand += operands;
-      result += results;
+    while (result != node.results.end()) {
+      Node& part = out.nodes.emplace_back(node_for(node, nullptr, {}, {}));
+      part.updates_parameter = node.updates_parameter;
+      part.may_fail = node.may_fail;
+      FusionBodies bodies;
+      for (int64_t bytes = 0; bodies.empty() || (bytes < least_bytes && result != node.results.end());) {
+        const FusionBody& next = bodies.emplace_back(*body++);
+        for (size_t i = 0; i < next.operand_count(); ++i)
+          bytes += local_bytes(program.values[part.operands.emplace_back(*operand++)]);
+        for (size_t r = 0; r < next.result_count(); ++r) part.results.push_back(*result++);
+      }
+      part.call = ops::fused(std::move(bodies));
     }
   }
   return out;

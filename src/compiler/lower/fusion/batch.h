@@ -9,7 +9,8 @@ namespace plait {
 // weights, are one launch. A plain launch that shares with none becomes its own node again.
 std::vector<Node> batch_launches(const Graph& program, std::vector<Launch> launches, int64_t batch_bytes);
 
-// The reverse: each body of the fused nodes that are `chosen` becomes a node of its own.
-Graph split_launches(const Graph& program, const std::function<bool(const Node&)>& chosen);
+// The reverse: the fused nodes that are `chosen`, by their places, become one for each body, or for each run of
+// bodies that reads `least_bytes`.
+Graph split_launches(const Graph& program, const std::function<bool(int)>& chosen, int64_t least_bytes = 0);
 
 }  // namespace plait

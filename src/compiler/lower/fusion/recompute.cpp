@@ -15,7 +15,7 @@ class Recomputer {
       : flow_(program),
         is_stored_(program.values.size()),
         group_of_(program.nodes.size(), -1),
-        out_{program.values, {}, program.inputs, program.outputs} {
+        out_(program.without_nodes()) {
     for (const ValueId id : program.inputs) is_stored_[id] = true;
     for (const Launch& launch : launches) {
       for (const ValueId id : launch.node.results) is_stored_[id] = true;
