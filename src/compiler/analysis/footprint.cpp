@@ -15,6 +15,8 @@ namespace {
 // assumed.
 constexpr int64_t kThreads = 4;
 constexpr int64_t kMostPatchBytes = 8 << 20;
+// oneDNN pads channels and matrices to whole blocks, which shows only beside small tensors.
+constexpr int64_t kPaddingBytes = 128 << 10;
 
 struct Workspace {
   int64_t expected = 0;
@@ -90,7 +92,7 @@ class Kernel {
   Workspace of_matmul() const {
     const bool adds_groups = op_.tensor("offs") && dtype(node_.operands[0]) != dtype(node_.results[0]);
     const bool converts = !platform_.is_asynchronous && element_bytes(dtype(node_.operands[1])) == 2;
-    return {0, total(node_.operands, &Kernel::bytes_unless_a_matrix) + (converts      ? all_wide()
+    return {0, total(node_.operands, &Kernel::bytes_unless_a_matrix) + (converts      ? all_wide() + kPaddingBytes
                                                                         : adds_groups ? total(node_.results)
                                                                                       : 0)};
   }
@@ -110,7 +112,8 @@ class Kernel {
     const int64_t unfolded = input.type.dtype != DType::float32 || images == 1 ? patches
                              : op_.integer("groups") > 1 ? std::min(patches / images * kThreads, kMostPatchBytes)
                                                          : 0;
-    return {copies, strided + (node_.is("aten::convolution") ? 0 : total(node_.results)) + unfolded};
+    return {copies,
+            strided + (node_.is("aten::convolution") ? 0 : total(node_.results)) + unfolded + kPaddingBytes};
   }
 
   // The plain formula holds the scores, and in backward their gradient. Dropout doubles both.

@@ -71,9 +71,11 @@ int64_t largest_kernel(const Graph& program, const Platform& platform) {
   return largest;
 }
 
-// The origin of a forward node, if an update was recorded before it.
-std::optional<int> origin_after_update(const Graph& program, int n) {
+// The origin of a forward node whose results alone pass the cap, if an update was recorded before it.
+std::optional<int> origin_after_update(const Graph& program, int n, int64_t cap) {
   if (n < 0 || program.nodes[n].scope.phase != Phase::forward) return std::nullopt;
+  const auto is_too_large = [&](ValueId id) { return local_bytes(program.values[id]) > cap; };
+  if (std::ranges::none_of(program.nodes[n].results, is_too_large)) return std::nullopt;
   const int origin = program.nodes[n].origin;
   const auto updates_before = [&](const Node& node) { return node.updates_parameter && node.origin < origin; };
   return std::ranges::any_of(program.nodes, updates_before) ? std::optional(origin) : std::nullopt;
@@ -281,7 +283,7 @@ MemoryPlan plan_memory(const Graph& program, const Target& target, const MemoryL
     if (fits) chosen = std::move(alone);
   }
   const std::optional<int> from =
-      fits ? std::nullopt : origin_after_update(chosen.schedule.graph, chosen.fullest.fullest_node);
+      fits ? std::nullopt : origin_after_update(chosen.schedule.graph, chosen.fullest.fullest_node, limits.device);
   std::string refusal = fits ? "" : describe_shortfall(chosen.schedule, donated, limits, target);
   return {std::move(chosen.schedule),
           std::move(chosen.savings),
