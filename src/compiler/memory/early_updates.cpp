@@ -16,7 +16,7 @@ constexpr int64_t kLeastBytes = 4 << 20;
 // The first node before which no other can fail. Beside those that check their data, any of ATen's kernels may
 // refuse a dtype that it has not yet been given.
 int first_safe_node(const Graph& program) {
-  std::set<const Call*> proven;
+  std::set<std::pair<std::string, DType>> proven;
   int first = 0;
   for (int n = 0; n < std::ssize(program.nodes); ++n) {
     const Node& node = program.nodes[n];
@@ -27,7 +27,7 @@ int first_safe_node(const Graph& program) {
     const OpInfo& info = op_info(op_family(node.call->op));
     const bool is_new = node.scope.phase != Phase::update && node.call->op.starts_with("aten::") && !info.flops &&
                         !info.fusion.write && !std::ranges::all_of(node.operands, is_usual) &&
-                        proven.insert(node.call.get()).second;
+                        proven.emplace(node.call->op, program.type(node.operands[0]).dtype).second;
     if (node.may_fail || is_new || is_common_collective(program, node)) first = n + 1;
   }
   return first;
