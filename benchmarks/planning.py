@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import io
 import json
 import resource

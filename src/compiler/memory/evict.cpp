@@ -188,7 +188,7 @@ class Evictor {
     // An input would lie on the host from the start.
     const int64_t taken = own.maker < 0 ? stage(id).host_peak : stage(id).on_host;
     const bool has_room = own.on_host >= 0 || taken + pinned_bytes(own.bytes) <= budget_.host;
-    if (cluster_.platform->offloads && has_room && !(now_ == count_ && states_[id].is_viewed_by_output)) {
+    if (cluster_.platform->offloads && has_room && (now_ < count_ || !states_[id].is_viewed_by_output)) {
       const double trips = own.on_host >= 0                                 ? 1
                            : own.maker < 0 && program_.values[id].parameter ? kTripsOfAWeight
                                                                             : kTrips;

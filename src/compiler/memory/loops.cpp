@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/message.h"
 #include "compiler/analysis/cost.h"
 #include "compiler/ops/op.h"
 #include "compiler/spmd/simplify.h"
@@ -36,6 +37,12 @@ Loops::Loops(const Graph& program, TimeSplit split)
   }
   leave_out_idle_views();
   gather_loops();
+}
+
+const TiledNode& Loops::tiled(int n) const {
+  const std::optional<TiledNode>& found = split_.nodes[n];
+  PLAIT_ASSERT(found.has_value(), program_.nodes[n].call->op);
+  return *found;
 }
 
 const Sharding* Loops::made_as(ValueId id) const {
@@ -122,7 +129,8 @@ void Loops::gather_loops() {
         });
         if (known != last) twin_[node.results[0]] = known->second;
       }
-      if (loop.empty() || !(waits(n) || node.scope.phase == Phase::update || (is_common && holds_back_common))) {
+      const bool goes_after = waits(n) || node.scope.phase == Phase::update || (is_common && holds_back_common);
+      if (loop.empty() || !goes_after) {
         if (node.is(ops::kReshard)) gathers.emplace(node.operands[0], twin_[node.results[0]]);
         steps_.push_back({n});
         continue;

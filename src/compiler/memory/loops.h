@@ -30,7 +30,7 @@ class Loops {
   class Writer;
 
   bool is_tiled(int n) const { return split_.nodes[n].has_value(); }
-  const TiledNode& tiled(int n) const { return split_.nodes[n].value(); }
+  const TiledNode& tiled(int n) const;
   // Null unless the value is made tile by tile.
   const Sharding* made_as(ValueId id) const;
   // Whether the node reads the operand's tiles as they were made.

@@ -121,7 +121,7 @@ class Planner {
   Candidate within(const Candidate& free, Budget budget, const std::vector<bool>& donated) {
     budget_ = budget;
     donated_ = donated;
-    best_.reset();
+    best_ = free;
     // Tiles share out all but the inputs, and the weights' gradients and gathered copies.
     int64_t fixed = free.fullest.input_bytes;
     for (const ValueId id : fused_.inputs)
@@ -151,10 +151,10 @@ class Planner {
     consider_evicting(free);
 
     // Tiles of positions, or of what lies between two batch norms, shrink what a single layer needs.
-    const auto is_good = [&] { return fits(best_.value()) && best_.value().seconds < (1 + kDear) * free.seconds; };
+    const auto is_good = [&] { return fits(best_) && best_.seconds < (1 + kDear) * free.seconds; };
     int64_t largest = std::numeric_limits<int64_t>::max();
     for (int64_t count = tiled ? 2 * rows : 2; !is_good() && count <= most_tiles; count *= count < 8 ? 2 : 4) {
-      if (count > 8 && fits(best_.value())) break;
+      if (count > 8 && fits(best_)) break;
       std::optional<Rewritten> written = tile_step(fused_, count, std::numeric_limits<int>::max(), target_);
       if (!written) break;
       Candidate next = measured(scheduled(ordered(std::move(*written))), donated_);
@@ -164,9 +164,9 @@ class Planner {
       if (kernel >= std::exchange(largest, kernel) && count > 4) break;
       tiled = std::move(next);
     }
-    if (!fits(best_.value())) consider_more_room(free);
-    if (!fits(best_.value()) && tiled) consider_more_room(*tiled);
-    return std::move(best_.value());
+    if (!fits(best_)) consider_more_room(free);
+    if (!fits(best_) && tiled) consider_more_room(*tiled);
+    return std::move(best_);
   }
 
   bool fits(const Candidate& candidate) const {
@@ -195,7 +195,7 @@ class Planner {
       return std::tuple{!fits(each), each.fullest.host_bytes > budget_.host,
                         fits(each) ? 0 : each.fullest.most_bytes, each.seconds};
     };
-    if (!best_ || rank(candidate) < rank(*best_)) best_ = std::move(candidate);
+    if (rank(candidate) < rank(best_)) best_ = std::move(candidate);
   }
 
   // What `evict` starts from. A launch that many tensors share would need them all at once.
@@ -239,13 +239,13 @@ class Planner {
   void consider_more_room(const Candidate& start) {
     const Graph program = taken_apart(start.schedule.graph);
     auto least = static_cast<double>(std::max<int64_t>(budget_.device, 1));
-    auto most = static_cast<double>(best_.value().fullest.most_bytes);
+    auto most = static_cast<double>(best_.fullest.most_bytes);
     while (most > 1.1 * least) {
       const double room = std::sqrt(least * most);
       Evicted evicted = evicted_from(program, start, static_cast<int64_t>(room));
       const bool keeps_to_it = static_cast<double>(evicted.peak_bytes) <= room;
       (keeps_to_it ? most : least) = room;
-      if (evicted.peak_bytes < best_.value().fullest.most_bytes)
+      if (evicted.peak_bytes < best_.fullest.most_bytes)
         consider(measured(scheduled(std::move(evicted), Overlap::none), donated_));
     }
   }
@@ -256,7 +256,7 @@ class Planner {
   const std::vector<ValueId> common_ = common_collectives(fused_);
   Budget budget_{};
   std::vector<bool> donated_;
-  std::optional<Candidate> best_;
+  Candidate best_;
 };
 
 }  // namespace

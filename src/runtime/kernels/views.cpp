@@ -1,3 +1,4 @@
+#include "base/message.h"
 #include "ir/ops.h"
 #include "runtime/kernel.h"
 #include "runtime/strides.h"
@@ -47,7 +48,8 @@ at::Tensor tile_of(const Frame& frame, at::Tensor shard, const Value& whole, con
     if (tile.sharding.dims[d] == whole.sharding.dims[d]) continue;
     const std::optional<Range> span =
         span_within(tile.sharding.dims[d], whole.sharding.dims[d], whole.type.shape[d], frame.device);
-    shard = shard.slice(d, span.value().start, span.value().stop);
+    PLAIT_ASSERT(span.has_value(), to_string(tile.sharding));
+    shard = shard.slice(d, span->start, span->stop);
   }
   return shard;
 }
