@@ -11,7 +11,7 @@ from torch import nn
 import plait
 from support import in_new_process, llama, relative_error
 
-VOCABULARY, ROWS, LENGTH, WIDTH = 16_003, 8, 661, 16
+VOCABULARY, ROWS, LENGTH, WIDTH = 16_003, 10, 661, 16
 LOGIT_BYTES = 4 * ROWS * LENGTH * VOCABULARY
 
 
