@@ -51,7 +51,8 @@ struct Module {
     if (dlsym(library, "mock_shared") == nullptr ||
         dlinfo(library, RTLD_DI_TLS_DATA, static_cast<void*>(&start)) != 0)
       fail(dlerror());
-    return {start, shared_bytes};
+    // glibc may give no address for a block that it has yet to enter for this thread. That is then not poisoned.
+    return {start, start != nullptr ? shared_bytes : 0};
   }
 };
 
